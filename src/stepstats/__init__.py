@@ -1,0 +1,46 @@
+"""Where a machine-learning step's time and memory went.
+
+The names here and those in `stepstats.messages` are the public interface.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stepstats.analysis.memory import memory as memory
+    from stepstats.analysis.summary import summary as summary
+    from stepstats.analysis.top import top as top
+    from stepstats.errors import RecordingWarning as RecordingWarning
+    from stepstats.errors import StepstatsError as StepstatsError
+    from stepstats.formats.convert import convert as convert
+    from stepstats.formats.load import load as load
+    from stepstats.messages import ExecutorOpts as ExecutorOpts
+    from stepstats.recorders.recorder import Recorder as Recorder
+    from stepstats.trace.model import Trace as Trace
+
+# Imported on first use, so that `stepstats --help` starts without the table libraries.
+_HOMES = {
+    "ExecutorOpts": "messages",
+    "Recorder": "recorders.recorder",
+    "RecordingWarning": "errors",
+    "StepstatsError": "errors",
+    "Trace": "trace.model",
+    "convert": "formats.convert",
+    "load": "formats.load",
+    "memory": "analysis.memory",
+    "summary": "analysis.summary",
+    "top": "analysis.top",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "messages":
+        return import_module("stepstats.messages")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepstats' has no attribute {name!r}")
+    return getattr(import_module(f"stepstats.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "messages"]

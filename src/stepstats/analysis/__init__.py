@@ -1,0 +1,1 @@
+"""A module per question. Each takes a Trace, returns plain data and draws nothing."""

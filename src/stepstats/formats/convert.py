@@ -1,0 +1,128 @@
+"""Writing a trace in another format."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+from stepstats.errors import StepstatsError
+from stepstats.formats import load, output
+from stepstats.formats.runmetadata import details, encodings, write
+from stepstats.formats.runmetadata import read as runmetadata
+from stepstats.formats.source import Source
+from stepstats.messages import ExecutorOpts, RunMetadata
+from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
+from stepstats.trace.model import Trace
+
+_ENCODERS: dict[str, Callable[[bytes], bytes]] = {
+    "pb": bytes,
+    "pbtxt": lambda payload: encodings.as_text(RunMetadata.FromString(payload)),
+    "json": lambda payload: encodings.as_json(RunMetadata.FromString(payload)),
+    "delimited": encodings.as_delimited,
+}
+
+
+class Converted(TypedDict):
+    files: list[str]
+    warnings: list[str]
+
+
+class _Message(NamedTuple):
+    payload: bytes
+    rank: int
+    steps: list[int]
+    has_details: bool
+
+
+def convert(
+    trace: Trace | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    to: str,
+    step: int | None = None,
+    rank: int | None = None,
+    overwrite: bool = False,
+) -> Converted:
+    """Write `trace` to `out`. Given a path to RunMetadata, every TensorFlow field is kept.
+
+    Several messages make `out` a folder with a file for each, except as a delimited stream.
+    """
+    if to not in _ENCODERS:
+        raise StepstatsError(f"cannot convert to {to!r}: choose from {', '.join(_ENCODERS)}")
+    out = Path(out)
+    output.refuse_to_overwrite(out, overwrite)
+    warnings: list[str] = []
+    messages = _selected(_messages(trace, warnings), step, rank)
+    if to in ("pbtxt", "json") and any(message.has_details for message in messages):
+        warnings.append(
+            f"{to} holds TensorFlow's fields only: source lines, categories, FLOPs and step "
+            "numbers are left out (pb and delimited keep them)"
+        )
+    contents = [_ENCODERS[to](message.payload) for message in messages]
+    if to == "delimited" or len(messages) == 1:
+        files = {out: b"".join(contents)}
+    else:
+        names = (output.step_file_name(m.steps[0], m.rank, to) for m in messages)
+        files = {out / name: content for name, content in zip(names, contents, strict=True)}
+        for stale in set(output.step_files(out, suffix=to)) - set(files):
+            stale.unlink()
+    for path, content in files.items():
+        output.write_atomically(path, content)
+    return {"files": [str(path) for path in files], "warnings": warnings}
+
+
+def _messages(trace: Trace | str | os.PathLike[str], warnings: list[str]) -> list[_Message]:
+    def read(source: Source) -> list[_Message]:
+        if load.reader_of(source) is not runmetadata:
+            return _from_trace(load.read(source))
+        with load.reading(source):
+            return [_described(payload) for payload in encodings.payloads(source, warnings)]
+
+    if isinstance(trace, Trace):
+        return _from_trace(trace)
+    messages = []
+    taken: dict[int, set[int]] = {}
+    for message in (m for part in load.read_each(Path(trace), read, warnings) for m in part):
+        # Number the steps as `load` does.
+        steps = taken.setdefault(message.rank, set())
+        if steps.intersection(message.steps):
+            shift = max(steps) + 1 - message.steps[0]
+            message = message._replace(steps=[step + shift for step in message.steps])
+        steps.update(message.steps)
+        messages.append(message)
+    return messages
+
+
+def _described(payload: bytes) -> _Message:
+    RunMetadata.FromString(payload)  # A damaged file is refused, not copied.
+    field = RunMetadataFrame.FromString(payload).details
+    stored = details.Stored(field)
+    return _Message(payload, stored.rank, stored.steps, bool(field))
+
+
+def _from_trace(trace: Trace) -> list[_Message]:
+    messages = []
+    for rank in trace.steps["rank"].unique().sort():
+        part = trace.select(rank=rank)
+        has_graph = len(part.steps) == 1 and not part.edges.is_empty()
+        opts = ExecutorOpts(
+            record_timeline=True, record_costs=has_graph, record_partition_graphs=has_graph
+        )
+        messages.append(_Message(write.to_payload(part, opts), rank, list(part.steps["step"]), True))
+    return messages
+
+
+def _selected(messages: list[_Message], step: int | None, rank: int | None) -> list[_Message]:
+    chosen = []
+    for message in messages:
+        if rank in (None, message.rank) and (step is None or step in message.steps):
+            if step is None or len(message.steps) == 1:
+                chosen.append(message)
+            else:
+                whole = runmetadata.from_payload(message.payload)
+                stored_step = whole.steps["step"][message.steps.index(step)]
+                chosen += _from_trace(whole.select(step=stored_step))
+    if not chosen:
+        wanted = (f"{name} {n}" for name, n in (("step", step), ("rank", rank)) if n is not None)
+        raise StepstatsError(f"the trace has no {' of '.join(wanted)}")
+    return chosen

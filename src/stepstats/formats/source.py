@@ -1,0 +1,79 @@
+"""A file to be read: gzipped or not, within limits, with errors that name it."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from stepstats.errors import StepstatsError
+from stepstats.trace import units
+
+CHUNK_BYTES = 1 << 16
+MAX_EXPANDED_BYTES = 64 << 30
+# Real traces shrink 10 to 40 times under gzip. Small files are exempt: they do no harm.
+MAX_EXPANSION = 200
+EXEMPT_BYTES = 64 << 20
+
+
+class UnreadableError(StepstatsError):
+    """A file that gives no trace."""
+
+
+class NotATraceError(UnreadableError):
+    """No reader recognises the file. In a folder, such files are passed over."""
+
+
+class Source:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.stored_bytes = path.stat().st_size
+        # Set once `chunks` has met the end of a gzip stream that was never finished.
+        self.cut_short = False
+        with path.open("rb") as file:
+            self.gzipped = file.read(2) == b"\x1f\x8b"
+
+    def error(self, cause: str) -> UnreadableError:
+        return UnreadableError(f"{self.path}: {cause}")
+
+    def damaged(self, cause: object) -> UnreadableError:
+        return self.error(f"the file is damaged: {str(cause).strip().splitlines()[0][:200]}")
+
+    @cached_property
+    def head(self) -> bytes:
+        """Enough of the start to recognise the format by."""
+        head = b""
+        for chunk in self.chunks():
+            head += chunk
+            if len(head) >= CHUNK_BYTES:
+                break
+        return head
+
+    def chunks(self) -> Iterator[bytes]:
+        limit_bytes = min(MAX_EXPANDED_BYTES, max(EXEMPT_BYTES, MAX_EXPANSION * self.stored_bytes))
+        if self.stored_bytes > limit_bytes:
+            raise self.error(f"the file is larger than the limit of {units.size(limit_bytes)}")
+        read_bytes = 0
+        with gzip.open(self.path) if self.gzipped else self.path.open("rb") as file:
+            try:
+                while chunk := file.read1(CHUNK_BYTES):
+                    read_bytes += len(chunk)
+                    if read_bytes > limit_bytes:
+                        raise self.error(
+                            f"the file expands past {units.size(limit_bytes)}, the limit for its "
+                            "size; if it is a real trace, gunzip it first"
+                        )
+                    yield chunk
+            except EOFError:
+                self.cut_short = True
+            except (gzip.BadGzipFile, zlib.error) as error:
+                raise self.damaged(f"bad gzip data ({error})") from error
+
+    def read(self) -> bytes:
+        """The whole content, for formats that cannot be read in part."""
+        if not self.gzipped and self.stored_bytes <= MAX_EXPANDED_BYTES:
+            return self.path.read_bytes()
+        content = b"".join(self.chunks())
+        if self.cut_short:
+            raise self.damaged("its gzip data ends early")
+        return content

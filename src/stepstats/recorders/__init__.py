@@ -1,0 +1,1 @@
+"""A module per runtime. Only these import one, and only when used."""

@@ -1,0 +1,74 @@
+"""Buffers over time: their events in order, their categories, and lifetimes inferred from use."""
+
+import polars as pl
+
+from stepstats.trace.schema import ALLOCATOR_KEY, end_ns
+
+held_before = pl.col("alloc_ns").is_null()
+
+
+def events(allocations: pl.DataFrame) -> pl.DataFrame:
+    """Every allocation and free in the order that they happened, with a signed `delta_bytes`."""
+    shared = [*ALLOCATOR_KEY, "id", "op_id"]
+    size = pl.col("bytes")
+    made = allocations.select(*shared, order="alloc_order", time_ns="alloc_ns", delta_bytes=size)
+    freed = allocations.select(*shared, order="free_order", time_ns="free_ns", delta_bytes=-size)
+    return pl.concat([made, freed]).drop_nulls("time_ns").sort("rank", "step", "order")
+
+
+def levels(allocations: pl.DataFrame) -> pl.DataFrame:
+    """`events`, each with `held_bytes`: what its allocator holds afterwards, baseline included."""
+    baseline = pl.col("bytes").filter(held_before).sum().alias("baseline_bytes")
+    baselines = allocations.group_by(ALLOCATOR_KEY).agg(baseline)
+    growth = pl.col("delta_bytes").cum_sum().over(ALLOCATOR_KEY)
+    return (
+        events(allocations)
+        .join(baselines, on=ALLOCATOR_KEY, how="left", maintain_order="left")
+        .with_columns(held_bytes=pl.col("baseline_bytes") + growth)
+    )
+
+
+def with_categories(allocations: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
+    """Fill in `category` for buffers made by an op, from its phase and how long they last."""
+    maker = ops.select(pl.col("phase"), end_ns).select(pl.all().gather(allocations["op_id"]))
+    outlives_op = pl.col("free_ns").is_null() | (pl.col("free_ns") > maker["end_ns"])
+    derived = (
+        pl.when(held_before)
+        .then(None)
+        .when(outlives_op)
+        .then(
+            maker["phase"].replace_strict(
+                {"forward": "activation", "data": "input"}, default="temporary"
+            )
+        )
+        .otherwise(pl.lit("temporary"))
+    )
+    known = [pl.col("category")] if "category" in allocations.columns else []
+    return allocations.with_columns(category=pl.coalesce(*known, derived))
+
+
+def infer(ops: pl.DataFrame, tensors: pl.DataFrame, edges: pl.DataFrame) -> pl.DataFrame:
+    """Lifetimes from dataflow: each buffer lives from its first writer to its last reader.
+
+    `tensors.allocation` names each output's buffer, so aliases share one. The result has a row
+    per buffer, in that order. A buffer that nothing reads is a result, and is not freed.
+    """
+    read = edges.drop_nulls("slot").select(
+        op_id="producer",
+        slot="slot",
+        read_until_ns=ops.select(end_ns).to_series().gather(edges.drop_nulls("slot")["consumer"]),
+    )
+    last_reads = read.group_by("op_id", "slot").agg(pl.col("read_until_ns").max())
+    return (
+        tensors.with_columns(alloc_ns=ops["start_ns"].gather(tensors["op_id"]))
+        .drop_nulls("allocation")
+        .join(last_reads, on=["op_id", "slot"], how="left")
+        .sort("alloc_ns", "op_id")
+        .group_by("allocation")
+        .agg(
+            pl.exclude("read_until_ns", "bytes").first(),
+            pl.col("bytes").max(),
+            free_ns=pl.col("read_until_ns").max(),
+        )
+        .sort("allocation")
+    )

@@ -1,0 +1,203 @@
+"""The Trace: what every reader and recorder makes, and every analysis takes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from stepstats.errors import StepstatsError
+from stepstats.trace import intervals
+from stepstats.trace.schema import (
+    ALLOCATOR_KEY,
+    REFERENCES,
+    STEP_KEY,
+    TABLES,
+    conform,
+    end_ns,
+    is_host,
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trace:
+    """One or more steps, as Polars tables. docs/tables.md describes the columns."""
+
+    format: str
+    warnings: tuple[str, ...]
+    steps: pl.DataFrame
+    ops: pl.DataFrame
+    allocations: pl.DataFrame
+    tensors: pl.DataFrame
+    edges: pl.DataFrame
+    allocators: pl.DataFrame
+    failures: pl.DataFrame
+
+    def __repr__(self) -> str:
+        return (
+            f"<Trace of {self.steps['step'].n_unique()} steps, {len(self.ops)} ops and "
+            f"{len(self.allocations)} allocations, from {self.format}>"
+        )
+
+    def select(self, *, step: int | None = None, rank: int | None = None) -> "Trace":
+        """The same trace, with only this step or rank."""
+        keep = pl.lit(True)
+        for name, value in (("rank", rank), ("step", step)):
+            if value is not None:
+                present = self.steps.filter(keep)[name].unique().sort().to_list()
+                if value not in present:
+                    raise StepstatsError(f"there is no {name} {value}: {_list(name, present)}")
+                keep &= pl.col(name) == value
+        return self if self.steps.select(keep.all()).item() else _filtered(self, keep)
+
+
+def make_trace(format: str, warnings: Iterable[str] = (), **given: pl.DataFrame) -> Trace:
+    """Complete and check a reader's tables. Ids are row numbers of the tables as given.
+
+    Absent columns take their defaults. Self time, rows of `steps` and `allocators`, the order
+    of allocations, and their module and line are derived where they were not given.
+    """
+    tables = {name: conform(name, given.get(name)) for name in TABLES}
+    _check(tables)
+    ops = tables["ops"] = tables["ops"].with_columns(_self_ns(tables["ops"]))
+    allocations = tables["allocations"] = _completed(tables["allocations"], ops)
+    undeclared = allocations.select(ALLOCATOR_KEY).unique(maintain_order=True)
+    tables["allocators"] = pl.concat(
+        [tables["allocators"], conform("allocators", undeclared)]
+    ).unique(ALLOCATOR_KEY, keep="first", maintain_order=True)
+    tables["steps"] = _steps(tables)
+    return Trace(format=format, warnings=tuple(dict.fromkeys(warnings)), **tables)
+
+
+def tables_of(trace: Trace) -> dict[str, pl.DataFrame]:
+    return {name: getattr(trace, name) for name in TABLES}
+
+
+def with_key(trace: Trace, **values: pl.Expr) -> Trace:
+    """Give every table a new `step` or `rank`."""
+    keyed = {name: rows for name, rows in tables_of(trace).items() if "step" in rows.columns}
+    changes = {name: value.cast(pl.Int64) for name, value in values.items()}
+    return _with_tables(trace, {name: rows.with_columns(**changes) for name, rows in keyed.items()})
+
+
+def concat(traces: Sequence[Trace]) -> Trace:
+    """Join traces into one. Steps that would collide move up, to follow the earlier ones."""
+    if len(traces) == 1:
+        return traces[0]
+    parts: dict[str, list[pl.DataFrame]] = {name: [] for name in TABLES}
+    offsets = {"ops": 0, "allocations": 0}
+    taken: set[tuple[int, int]] = set()
+    for trace in traces:
+        keys = trace.steps.select(STEP_KEY).rows()
+        if taken.intersection(keys):
+            ranks = {rank for rank, _ in keys}
+            following = 1 + max(step for rank, step in taken if rank in ranks)
+            trace = with_key(trace, step=pl.col("step") + following - min(s for _, s in keys))
+        taken.update(trace.steps.select(STEP_KEY).rows())
+        for name, rows in tables_of(trace).items():
+            links = _links(name).items()
+            parts[name].append(rows.with_columns(pl.col(c) + offsets[to] for c, to in links))
+        offsets = {name: offset + len(getattr(trace, name)) for name, offset in offsets.items()}
+    tables = {name: pl.concat(rows, rechunk=True) for name, rows in parts.items()}
+    tables["steps"] = tables["steps"].sort(STEP_KEY)
+    return Trace(
+        format=", ".join(dict.fromkeys(trace.format for trace in traces)),
+        warnings=tuple(dict.fromkeys(warning for trace in traces for warning in trace.warnings)),
+        **tables,
+    )
+
+
+def _with_tables(trace: Trace, tables: dict[str, pl.DataFrame]) -> Trace:
+    return replace(trace, **tables)  # type: ignore[arg-type]
+
+
+def _links(table: str) -> dict[str, str]:
+    """The columns of `table` that hold row numbers, and the table that each points into."""
+    targets = {"id": table, **REFERENCES}
+    return {column: targets[column] for column in TABLES[table] if column in targets}
+
+
+def _filtered(trace: Trace, keep: pl.Expr) -> Trace:
+    new_id = pl.when(keep).then(keep.cast(pl.Int64).cum_sum() - 1)
+    new_ids = {name: getattr(trace, name).select(new_id)[:, 0] for name in ("ops", "allocations")}
+    owners = {"tensors": "op_id", "edges": "consumer"}
+    tables = {}
+    for name, rows in tables_of(trace).items():
+        if name in owners:
+            rows = rows.filter(new_ids["ops"].gather(rows[owners[name]]).is_not_null())
+        else:
+            rows = rows.filter(keep)
+        links = _links(name).items()
+        tables[name] = rows.with_columns(new_ids[to].gather(rows[c]).alias(c) for c, to in links)
+    return _with_tables(trace, tables)
+
+
+def _list(name: str, present: list[int]) -> str:
+    if len(present) > 8:
+        return f"the trace has {len(present)} {name}s, from {present[0]} to {present[-1]}"
+    return f"the trace has {name} {', '.join(map(str, present))}"
+
+
+def _check(tables: dict[str, pl.DataFrame]) -> None:
+    for name, rows in tables.items():
+        for column, target in _links(name).items():
+            if not rows[column].is_between(0, len(tables[target]) - 1).all():
+                raise ValueError(f"{name}.{column} points outside {target}")
+    ops = tables["ops"]
+    if ops["start_ns"].has_nulls() or (ops["duration_ns"].fill_null(-1) < 0).any():
+        raise ValueError("an op has no start, or a negative duration")
+    if (tables["allocations"]["bytes"].fill_null(-1) < 0).any():
+        raise ValueError("an allocation has a negative size")
+    intervals.nearest(ops["parent"], ops["parent"].is_null())  # Raises on a cycle.
+
+
+def _self_ns(ops: pl.DataFrame) -> pl.Series:
+    """Each op's duration less the time that host ops inside it cover. Those can run in parallel."""
+    start, end = pl.col("start_ns"), end_ns
+    inner = ops.select(
+        "parent",
+        start_ns=pl.max_horizontal(start, start.gather("parent")),
+        end_ns=pl.min_horizontal(end, end.gather("parent")),
+    ).filter(ops.select(is_host & pl.col("parent").is_not_null()).to_series())
+    covered = intervals.union_ns(inner, ["parent"])
+    zeros = pl.zeros(len(ops), pl.Int64, eager=True)
+    return (ops["duration_ns"] - zeros.scatter(covered["parent"], covered["union_ns"])).alias(
+        "self_ns"
+    )
+
+
+def _completed(allocations: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
+    allocations = allocations.with_columns(
+        pl.col(name).fill_null(ops[name].gather(allocations["op_id"]))
+        for name in ("module", "line")
+    )
+    if any(allocations[name].is_not_null().any() for name in ("alloc_order", "free_order")):
+        return allocations
+    # With only times to go by, a free comes before an allocation at the same instant.
+    alloc, free = pl.col("alloc_ns"), pl.col("free_ns")
+    events = pl.concat(
+        [
+            allocations.select(time=alloc, tie=pl.lit(1)),
+            allocations.select(time=free, tie=pl.when(free == alloc).then(2).otherwise(0)),
+        ]
+    )
+    position = pl.arg_sort_by("time", "tie", maintain_order=True).arg_sort().cast(pl.Int64)
+    order = events.select(pl.when(pl.col("time").is_not_null()).then(position)).to_series()
+    count = len(allocations)
+    return allocations.with_columns(alloc_order=order[:count], free_order=order[count:])
+
+
+def _steps(tables: dict[str, pl.DataFrame]) -> pl.DataFrame:
+    """A row per step, with the bounds that were given or else the span of its events."""
+    ops, allocations = tables["ops"], tables["allocations"]
+    times = ("alloc_ns", "free_ns")
+    candidates = [
+        tables["steps"],
+        ops.group_by(STEP_KEY).agg(pl.col("start_ns").min(), end_ns.max()),
+        allocations.group_by(STEP_KEY).agg(
+            start_ns=pl.min_horizontal(times).min(), end_ns=pl.max_horizontal(times).max()
+        ),
+        conform("steps", tables["allocators"]),
+        conform("steps", tables["failures"]),
+    ]
+    first_known = pl.col("start_ns", "end_ns").drop_nulls().first()
+    return pl.concat(candidates).group_by(STEP_KEY).agg(first_known).sort(STEP_KEY)

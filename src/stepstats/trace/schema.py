@@ -1,0 +1,134 @@
+"""The columns of each table. docs/tables.md says what they mean."""
+
+import polars as pl
+
+Int, Text, Flag = pl.Int64(), pl.String(), pl.Boolean()
+
+# Host time. A range is an annotation: it groups ops, and does not make its thread busy.
+HOST_KINDS = ["op", "range", "launch", "sync", "transfer"]
+HOST_WORK_KINDS = ["op", "launch", "sync"]
+# Accelerator time. The one kind in neither group is "wait": a stream that stands still.
+DEVICE_KINDS = ["kernel", "copy", "memset", "collective"]
+
+STEP_KEY = ["rank", "step"]
+ALLOCATOR_KEY = ["rank", "step", "allocator", "device"]
+
+TABLES: dict[str, dict[str, pl.DataType]] = {
+    "steps": {"rank": Int, "step": Int, "start_ns": Int, "end_ns": Int},
+    "ops": {
+        "id": Int,
+        "rank": Int,
+        "step": Int,
+        "node": Text,
+        "op": Text,
+        "kind": Text,
+        "device": Text,
+        "lane": Text,
+        "placement": Text,
+        "start_ns": Int,
+        "duration_ns": Int,
+        "self_ns": Int,
+        "parent": Int,
+        "module": Text,
+        "phase": Text,
+        "line": Text,
+        "input_shapes": Text,
+        "flops": Int,
+        "moved_bytes": Int,
+    },
+    "allocations": {
+        "id": Int,
+        "rank": Int,
+        "step": Int,
+        "allocator": Text,
+        "device": Text,
+        "bytes": Int,
+        "alloc_ns": Int,
+        "free_ns": Int,
+        "alloc_order": Int,
+        "free_order": Int,
+        "op_id": Int,
+        "category": Text,
+        "label": Text,
+        "module": Text,
+        "line": Text,
+    },
+    "tensors": {
+        "op_id": Int,
+        "slot": Int,
+        "dtype": Text,
+        "shape": pl.List(Int),
+        "bytes": Int,
+        "allocation": Int,
+    },
+    "edges": {"producer": Int, "slot": Int, "consumer": Int, "allocation": Int, "control": Flag},
+    "allocators": {
+        "rank": Int,
+        "step": Int,
+        "allocator": Text,
+        "device": Text,
+        "baseline_known": Flag,
+        "baseline_inferred": Flag,
+        "inferred": Flag,
+        "counter_peak_bytes": Int,
+        "counter": Text,
+        "reserved_bytes": Int,
+        "largest_free_bytes": Int,
+    },
+    "failures": {
+        "rank": Int,
+        "step": Int,
+        "allocator": Text,
+        "device": Text,
+        "requested_bytes": Int,
+        "op_id": Int,
+        "time_ns": Int,
+        "message": Text,
+    },
+}
+
+# Columns that hold a row number of another table, by the table that they point into.
+REFERENCES = {
+    "parent": "ops",
+    "op_id": "ops",
+    "producer": "ops",
+    "consumer": "ops",
+    "allocation": "allocations",
+}
+
+# What a reader gets for a column that it leaves out. Every other column is null.
+DEFAULTS: dict[str, object] = {
+    "rank": 0,
+    "step": 0,
+    "kind": "op",
+    "control": False,
+    "baseline_known": False,
+    "baseline_inferred": False,
+    "inferred": False,
+}
+
+is_host = pl.col("kind").is_in(HOST_KINDS)
+is_device_work = pl.col("kind").is_in(DEVICE_KINDS)
+end_ns = (pl.col("start_ns") + pl.col("duration_ns")).alias("end_ns")
+
+
+def conform(table: str, rows: pl.DataFrame | None = None) -> pl.DataFrame:
+    """Give `rows` exactly the columns of `table`. Ids become row numbers."""
+    columns = TABLES[table]
+    if rows is None or rows.is_empty():
+        return pl.DataFrame(schema=columns)
+
+    def column(name: str) -> pl.Expr:
+        if name == "id":
+            return pl.int_range(pl.len())
+        if name not in rows.columns:
+            return pl.lit(DEFAULTS.get(name))
+        return pl.col(name).fill_null(DEFAULTS[name]) if name in DEFAULTS else pl.col(name)
+
+    filled = rows.with_columns(column(name).cast(t).alias(name) for name, t in columns.items())
+    return filled.select(list(columns))
+
+
+def device_kind(device: str) -> str:
+    """'gpu' for 'GPU:0' or '/job:worker/task:1/GPU:0'."""
+    return device.rsplit("/", 1)[-1].split(":")[0].lower()

@@ -1,0 +1,51 @@
+"""Modules and phases from graph node names, such as 'gradients/conv1/Conv2D_grad/Mul'."""
+
+import polars as pl
+
+_OPTIMIZERS = (
+    r"(?i:adam(w|ax)?|nadam|sgd|momentum|rms_?prop|ada(grad|delta|factor)|ftrl|lion|lamb"
+    r"|gradient_?descent|optimizer)(_\d+)?"
+)
+_BACKWARD = r"(gradients|gradient_tape)(_\d+)?"
+# Scopes that the runtime adds around the user's own.
+_WRAPPERS = (
+    r"^(?:(?:ConstantFolding|ArithmeticOptimizer|(?:Stateful)?PartitionedCall(?:_\d+)?|Func)/)+"
+)
+
+
+def module(node: pl.Expr) -> pl.Expr:
+    """The scope of a node, or for a gradient that of its forward node. Null at the top level."""
+    scope = (
+        node.str.replace(_WRAPPERS, "")
+        .str.replace(f"^(.*?/)??{_BACKWARD}/", "")
+        .str.replace(r"_grad(_\d+)?/.*$", "")
+        .str.replace(r"/(Read|Assign(Add|Sub)?)VariableOp(_\d+)?$|(/(replicate|ctrl))?/_\d+$", "")
+        .str.replace(f"^((?:.*/)?{_OPTIMIZERS})/.*$", "$1/")
+    )
+    return scope.str.extract(r"^(.+)/[^/]*$")
+
+
+def phase(node: pl.Expr, op: pl.Expr) -> pl.Expr:
+    return (
+        pl.when(node.str.contains(f"(^|/){_BACKWARD}/"))
+        .then(pl.lit("backward"))
+        .when(node.str.contains(f"(^|/){_OPTIMIZERS}(/|$)"))
+        .then(pl.lit("optimizer"))
+        .when(op.str.contains(r"^(Resource)?(Sparse)?Apply"))
+        .then(pl.lit("optimizer"))
+        .when(op.str.contains(r"^(IteratorGetNext|Iterator::|QueueDequeue)"))
+        .then(pl.lit("data"))
+        .when(op.str.contains(r"^(RecvTensor|Collective|Nccl)"))
+        .then(pl.lit("communication"))
+        .when(node.str.contains(r"^(_SOURCE|_SINK|_arg_|_retval_|(?i:memcpy|memset))"))
+        .then(pl.lit("other"))
+        .otherwise(pl.lit("forward"))
+    )
+
+
+def with_scopes(ops: pl.DataFrame) -> pl.DataFrame:
+    """Add `module` and `phase`. Loops repeat names, so each name is worked out once."""
+    node, op = pl.col("node"), pl.col("op")
+    names = ops.select("node", "op").unique()
+    scopes = names.with_columns(module=module(node), phase=phase(node, op))
+    return ops.join(scopes, on=["node", "op"], how="left", maintain_order="left")
