@@ -108,7 +108,9 @@ def _from_trace(trace: Trace) -> list[_Message]:
         opts = ExecutorOpts(
             record_timeline=True, record_costs=has_graph, record_partition_graphs=has_graph
         )
-        messages.append(_Message(write.to_payload(part, opts), rank, list(part.steps["step"]), True))
+        messages.append(
+            _Message(write.to_payload(part, opts), rank, list(part.steps["step"]), True)
+        )
     return messages
 
 

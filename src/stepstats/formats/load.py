@@ -38,6 +38,10 @@ def load(
     return replace(trace, warnings=(*trace.warnings, *warnings)).select(step=step, rank=rank)
 
 
+def load_files(paths: list[Path]) -> Trace:
+    return concat([read(open_source(path)) for path in paths])
+
+
 def read(source: Source) -> Trace:
     reader = reader_of(source)
     with reading(source):

@@ -19,6 +19,7 @@ def module(node: pl.Expr) -> pl.Expr:
         node.str.replace(_WRAPPERS, "")
         .str.replace(f"^(.*?/)??{_BACKWARD}/", "")
         .str.replace(r"_grad(_\d+)?/.*$", "")
+        .str.replace(r"/(shape|axis|perm|dim|reduction_indices|[xy])$", "")
         .str.replace(r"/(Read|Assign(Add|Sub)?)VariableOp(_\d+)?$|(/(replicate|ctrl))?/_\d+$", "")
         .str.replace(f"^((?:.*/)?{_OPTIMIZERS})/.*$", "$1/")
     )

@@ -27,3 +27,11 @@ def count(number: int, noun: str) -> str:
 
 def _three_digits(value: float) -> str:
     return f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
+
+
+def si(value: float) -> str:
+    """'1.20 G' for 1.2e9, ready for its unit."""
+    for prefix, factor in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value) >= factor:
+            return f"{_three_digits(value / factor)} {prefix}"
+    return f"{value:.0f} "

@@ -33,7 +33,10 @@ def encode(trace: Trace, record_of_op: pl.Series) -> bytes:
             "rank": trace.steps["rank"].head(1),
             "has_tables": [True],
             "warnings": pl.Series([list(trace.warnings)], dtype=pl.List(pl.String)),
-            **{name: rows.select(_stored(name)).to_struct().implode() for name, rows in tables.items()},
+            **{
+                name: rows.select(_stored(name)).to_struct().implode()
+                for name, rows in tables.items()
+            },
         }
     )
     return wire.field(DETAILS_FIELD, columns.encode(Details, row)[0])

@@ -11,7 +11,9 @@ from stepstats.trace import intervals, scopes, units
 from stepstats.trace.schema import conform, end_ns, is_device_work
 
 # A function that was not inlined is recorded along with the ops of its body.
-_CALL = r"^((Stateful)?PartitionedCall|(Stateless)?(While|If|Case)|SymbolicGradient|__inference_.*)$"
+_CALL = (
+    r"^((Stateful)?PartitionedCall|(Stateless)?(While|If|Case)|SymbolicGradient|__inference_.*)$"
+)
 _MAX_DURATION_NS = 10**15
 _MAX_START_NS = 2**62
 
@@ -163,7 +165,9 @@ def _parents(ops: pl.DataFrame) -> pl.Series:
     )
     # Where threads are known, time alone shows what encloses what.
     threaded = host.drop_nulls("lane")
-    parent.scatter(threaded["id"], threaded["id"].gather(intervals.nest(threaded, ["task", "lane"])))
+    parent.scatter(
+        threaded["id"], threaded["id"].gather(intervals.nest(threaded, ["task", "lane"]))
+    )
 
     # Elsewhere ops overlap by chance, and only a call can enclose another op.
     loose = host.filter(pl.col("lane").is_null())

@@ -57,9 +57,9 @@ def cost_graph(trace: Trace) -> CostGraphDef:
     flowing = pl.concat([trace.edges["consumer"], trace.tensors["op_id"]]).implode()
     wraps = pl.col("id").is_in(_ancestors(ops, flowing).implode())
     in_flow = ops.select(pl.col("id").is_in(flowing) & ~wraps).to_series()
-    owner = intervals.outermost(ops["parent"], in_flow).fill_null(intervals.nearest(
-        ops["parent"], ops.select(is_host).to_series()
-    ))
+    owner = intervals.outermost(ops["parent"], in_flow).fill_null(
+        intervals.nearest(ops["parent"], ops.select(is_host).to_series())
+    )
     owner = ops["node"].gather(owner)
     nodes = _nodes(trace).filter(pl.col("node").is_in(owner.implode()))
 
@@ -70,7 +70,7 @@ def cost_graph(trace: Trace) -> CostGraphDef:
         compute_cost=(pl.when(device_ns > 0).then(device_ns).otherwise(host_ns) + 500) // 1000
     )
     made = allocations.drop_nulls("op_id")
-    owner_end_ns = ops.select(end_ns.max().over(pl.when(is_host).then(owner))).to_series()
+    owner_end_ns = ops.with_columns(owner).select(end_ns.max().over("node", is_host)).to_series()
     size = pl.col("bytes")
     memory = (
         made.with_columns(
@@ -136,7 +136,11 @@ def _input_name(node: pl.Expr) -> pl.Expr:
 def _nodes(trace: Trace) -> pl.DataFrame:
     """A graph node per name. One that ran many times, in a loop, takes its first execution's id."""
     rank = trace.steps["rank"][0]
-    nodes = trace.ops.filter(is_host).sort("start_ns", "id").unique("node", keep="first")
+    nodes = (
+        trace.ops.filter(is_host, pl.col("node") != "_SOURCE")
+        .sort("start_ns", "id")
+        .unique("node", keep="first")
+    )
     home = nodes.select(pl.coalesce("placement", "device")).to_series()
     names = {device: lanes.full_name(device, rank) for device in home.unique()}
     return nodes.select("id", "node", "op", home=home.replace(names)).sort("id")

@@ -24,7 +24,11 @@ def to_payload(trace: Trace, opts: ExecutorOpts) -> bytes:
         return message.SerializeToString() + details.encode_header(step, rank, trace.warnings)
     frame, record_of_op = _step_stats(trace, rank)
     return b"".join(
-        [frame.SerializeToString(), message.SerializeToString(), details.encode(trace, record_of_op)]
+        [
+            frame.SerializeToString(),
+            message.SerializeToString(),
+            details.encode(trace, record_of_op),
+        ]
     )
 
 

@@ -1,0 +1,6 @@
+"""`python -m stepstats`."""
+
+from stepstats.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""One screen: where the time and the memory went."""
+
+from typing import Any, TypedDict, cast
+
+import polars as pl
+
+from stepstats.analysis import devices, memory, top
+from stepstats.trace.model import Trace
+
+MODULE_ROWS = 8
+HOLDER_ROWS = 4
+
+
+class Cost(TypedDict):
+    """Time on the accelerator if the trace has one, else on the host, summed over steps."""
+
+    name: str
+    time_ns: int
+    forward_ns: int
+    backward_ns: int
+
+
+class Peak(TypedDict):
+    name: str
+    device: str
+    rank: int
+    step: int
+    peak_bytes: int
+    baseline_bytes: int | None
+    peak_op: memory.Place | None
+    inferred: list[str]
+    by_category: list[memory.Group]
+    largest_holders: list[memory.Holder]
+
+
+class Summary(TypedDict):
+    format: str
+    steps: int
+    ranks: int
+    ops: int
+    wall_ns: int | None
+    devices: list[devices.Device]
+    time_on: str
+    time_ns: int
+    phases: list[Cost]
+    modules: list[Cost]
+    top_ops: list[Cost]
+    peaks: list[Peak]
+    findings: list[Any]
+    warnings: list[str]
+
+
+def summary(trace: Trace) -> Summary:
+    """Step time, busy devices, the costliest phases and modules, and each memory peak."""
+    ops = trace.ops
+    costs = top.op_costs(trace)
+    work = top.work_ns(trace)
+    # Ranks run side by side, so a step takes as long as it does on the slowest.
+    walls = devices.step_walls(trace).group_by("step").agg(pl.col("wall_ns").max())
+    named = ops["module"].is_not_null().any()
+
+    def ranked(names: pl.Series, merge_repeats: bool = False) -> list[Cost]:
+        rows = top.own_costs(costs, names).select("name", "forward_ns", "backward_ns", time_ns=work)
+        rows = (_with_repeats_merged(rows) if merge_repeats else rows).filter(pl.col("time_ns") > 0)
+        rows = rows.select(list(Cost.__annotations__)).sort(-pl.col("time_ns"), "name")
+        return cast(list[Cost], rows.head(MODULE_ROWS).to_dicts())
+
+    return {
+        "format": trace.format,
+        "steps": trace.steps["step"].n_unique(),
+        "ranks": trace.steps["rank"].n_unique(),
+        "ops": len(ops),
+        "wall_ns": int(walls["wall_ns"].sum()) if len(walls) else None,
+        "devices": devices.devices(trace),
+        "time_on": "accelerator" if top.on_accelerator(trace) else "host",
+        "time_ns": costs.select(work.sum()).item(),
+        "phases": ranked(ops["phase"].fill_null("other")),
+        "modules": ranked(top.module_names(ops), merge_repeats=True) if named else [],
+        "top_ops": ranked(ops["op"].gather(costs["owner"])),
+        "peaks": [_peak(allocator) for allocator in memory.memory(trace)["allocators"]],
+        "findings": [],
+        "warnings": list(trace.warnings),
+    }
+
+
+def _with_repeats_merged(rows: pl.DataFrame) -> pl.DataFrame:
+    """Make one row of `blocks.0.mlp` and `blocks.1.mlp`, named `blocks.*.mlp`."""
+    name = pl.col("name")
+    pattern = name.str.replace_all(r"([./_])\d+([./])", "$1*$2")
+    return (
+        rows.group_by(pattern=pattern)
+        .agg(pl.exclude("name").sum(), name.first(), members=pl.len())
+        .with_columns(name=pl.when(pl.col("members") > 1).then("pattern").otherwise(name))
+    )
+
+
+def _peak(allocator: memory.Allocator) -> Peak:
+    shared = {key: value for key, value in allocator.items() if key in Peak.__annotations__}
+    return cast(Peak, {**shared, "largest_holders": allocator["holders"][:HOLDER_ROWS]})

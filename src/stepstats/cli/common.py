@@ -1,0 +1,53 @@
+"""Arguments and output that the commands share."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+TracePath = Annotated[
+    Path,
+    typer.Argument(metavar="TRACE", help="A trace file, or a folder of them.", readable=False),
+]
+Step = Annotated[int | None, typer.Option("--step", help="Only this step.")]
+Rank = Annotated[int | None, typer.Option("--rank", help="Only this rank.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]
+
+PIPED_WIDTH = 80
+MAX_WIDTH = 120
+
+
+def tell(message: str) -> None:
+    """One line on standard error."""
+    from stepstats.views.text import printable
+
+    sys.stdout.flush()
+    print(f"stepstats: {printable(message)}", file=sys.stderr)
+
+
+def deliver(answer: Mapping[str, Any], view: str, as_json: bool = False) -> None:
+    """Print an answer, as JSON or with the `show` of a module in `views`."""
+    if as_json:
+        print(json.dumps(answer, indent=2))
+    else:
+        _draw(import_module(f"stepstats.views.{view}").show, answer)
+    for warning in answer["warnings"]:
+        tell(f"warning: {warning}")
+
+
+def _draw(show: Callable[..., None], answer: Mapping[str, Any]) -> None:
+    from rich.console import Console
+
+    from stepstats.views.text import Screen
+
+    console = Console(highlight=False, soft_wrap=True)
+    screen = Screen(min(console.width, MAX_WIDTH) if console.is_terminal else PIPED_WIDTH)
+    show(screen, answer)
+    text = screen.text()
+    text.rstrip()
+    console.print(text)

@@ -1,0 +1,117 @@
+"""PyTorch's memory events, which name an address, as buffers with lifetimes."""
+
+import polars as pl
+
+_PLACE = ["device", "address"]
+HELD_COLUMNS = {
+    "device": pl.String(),
+    "address": pl.Int64(),
+    "bytes": pl.Int64(),
+    "category": pl.String(),
+    "free_ns": pl.Int64(),
+}
+
+
+def allocator_name(device: pl.Expr) -> pl.Expr:
+    """What PyTorch's users call the device: "cpu" or "cuda:0"."""
+    return device.str.to_lowercase().str.replace("^gpu", "cuda").str.replace("^cpu:0$", "cpu")
+
+
+def to_buffers(
+    events: pl.DataFrame, held: pl.DataFrame | None
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Allocations, each with its `address`, and allocators.
+
+    `events` has op_id, time_ns, device, address, delta_bytes, counter_bytes and reserved_bytes,
+    with ties in time in their true order. `held` (HELD_COLUMNS) is what existed before them, if
+    that is known. An accelerator's counter gives its baseline in either case. The CPU's counter
+    carries bytes over from earlier profiles, and is not used.
+    """
+    delta, on_cpu = pl.col("delta_bytes"), pl.col("device") == "CPU:0"
+    events = events.filter(delta != 0).sort("time_ns", maintain_order=True)
+    counters = (
+        events.filter(~on_cpu, pl.col("counter_bytes").is_not_null())
+        .group_by("device")
+        .agg(
+            baseline_bytes=(pl.col("counter_bytes") - delta).first(),
+            counter_peak_bytes=pl.col("counter_bytes").max(),
+            reserved_bytes=pl.col("reserved_bytes").max(),
+            counter=pl.lit("the caching allocator"),
+        )
+    )
+    census = pl.DataFrame(schema=HELD_COLUMNS) if held is None else held
+    buffers = _paired(_with_unreported_frees(events, census), census)
+
+    was_held = pl.col("alloc_ns").is_null()
+    unnamed = (
+        counters.join(
+            buffers.filter(was_held).group_by("device").agg(pl.col("bytes").sum()),
+            on="device",
+            how="left",
+        )
+        .select(
+            "device",
+            bytes=pl.col("baseline_bytes") - pl.col("bytes").fill_null(0),
+            label=pl.lit("held before the step" if held is None else "held outside Python tensors"),
+        )
+        .filter(pl.col("bytes") > 0)
+        .sort("device")
+    )
+    allocator = allocator_name(pl.col("device"))
+    buffers = pl.concat([buffers, unnamed], how="diagonal").with_columns(allocator=allocator)
+    allocators = (
+        buffers.select("allocator", "device")
+        .unique(maintain_order=True)
+        .join(counters, on="device", how="left", maintain_order="left")
+        .with_columns(baseline_known=pl.col("baseline_bytes").is_not_null() | (held is not None))
+    )
+    return buffers, allocators
+
+
+def _with_unreported_frees(events: pl.DataFrame, census: pl.DataFrame) -> pl.DataFrame:
+    """Add the frees that only the census saw, and number all events in order."""
+    first = events.unique(_PLACE, keep="first").select(*_PLACE, "delta_bytes", "time_ns")
+    frees = (
+        census.join(first, on=_PLACE, how="left")
+        .filter(pl.col("delta_bytes").fill_null(1) > 0)
+        # The census has its own clock, but a buffer is gone before its address is used again.
+        .select(
+            *_PLACE, delta_bytes=-pl.col("bytes"), time_ns=pl.min_horizontal("free_ns", "time_ns")
+        )
+        .drop_nulls("time_ns")
+    )
+    merged = pl.concat([frees.sort(_PLACE), events], how="diagonal")
+    return merged.sort("time_ns", maintain_order=True).with_columns(order=pl.int_range(pl.len()))
+
+
+def _paired(events: pl.DataFrame, census: pl.DataFrame) -> pl.DataFrame:
+    delta = pl.col("delta_bytes")
+    # Whatever comes next at an address ends the buffer: its free, or if that was lost, a reuse.
+    events = events.with_columns(
+        next_ns=pl.col("time_ns").shift(-1).over(_PLACE),
+        next_order=pl.col("order").shift(-1).over(_PLACE),
+        is_first=pl.struct(_PLACE).is_first_distinct(),
+    )
+    # Orders are spread out so that a free which was lost fits in before the reuse.
+    made = events.filter(delta > 0).select(
+        *_PLACE,
+        "op_id",
+        bytes=delta,
+        alloc_ns="time_ns",
+        alloc_order=2 * pl.col("order") + 1,
+        free_ns="next_ns",
+        free_order=2 * pl.col("next_order"),
+    )
+    freed = events.filter(delta < 0, pl.col("is_first")).select(
+        *_PLACE, freed_bytes=-delta, free_ns="time_ns", free_order=2 * pl.col("order")
+    )
+    # The CPU allocator can report the size of an earlier buffer. Accelerators round sizes up.
+    size = pl.when(pl.col("device") == "CPU:0").then(pl.coalesce("bytes", "freed_bytes"))
+    older = (
+        census.drop("free_ns")
+        .join(freed, on=_PLACE, how="full", coalesce=True)
+        .with_columns(bytes=size.otherwise(pl.coalesce("freed_bytes", "bytes")))
+        .drop("freed_bytes")
+        .sort(_PLACE)
+    )
+    return pl.concat([older, made], how="diagonal")

@@ -1,0 +1,55 @@
+"""What the Recorder asks of each runtime."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepstats.messages import ExecutorOpts, RunMetadata
+from stepstats.trace.model import Trace
+
+
+@dataclass
+class Call:
+    """One call of a user's target."""
+
+    target: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def __call__(self) -> Any:
+        return self.target(*self.args, **self.kwargs)
+
+
+@dataclass
+class Captured:
+    """One step, as step 0 of rank 0. The Recorder numbers it, and applies the switches."""
+
+    # None where the runtime filled `message` itself.
+    trace: Trace | None = None
+    # With a trace, only what it cannot give: function_graphs.
+    message: RunMetadata = field(default_factory=RunMetadata)
+
+
+class Capture:
+    """Watches steps on one runtime. The Recorder calls `start`, `run`, `stop` and `collect`.
+
+    A fault in any of them but `run` becomes a warning, and after one in `start` the step runs
+    unwatched. So all that can go wrong belongs outside `run`.
+    """
+
+    def __init__(self, opts: ExecutorOpts) -> None:
+        self.opts = opts
+
+    def start(self, call: Call | None) -> None:
+        """Begin a step: `call`, or a block of code. On failure, leave nothing switched on."""
+
+    def run(self, call: Call) -> Any:
+        """Have the effect of `call`, exactly once, and return or raise what it would."""
+        return call()
+
+    def stop(self) -> None:
+        """End the step, whether or not it raised."""
+
+    def collect(self) -> Captured:
+        """What the last step did. Not called for a warm-up step."""
+        raise NotImplementedError

@@ -1,0 +1,129 @@
+"""The Recorder: counts steps, applies the switches and saves, for every runtime."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import polars as pl
+
+from stepstats.errors import StepstatsError
+from stepstats.formats.runmetadata import details, write
+from stepstats.messages import ExecutorOpts, RunMetadata
+from stepstats.recorders import runtimes
+from stepstats.recorders.capture import Call, Capture, Captured
+from stepstats.recorders.faults import faults_as_warnings, warn
+from stepstats.recorders.folder import Folder, rank_and_world_size
+from stepstats.trace.model import with_key
+
+T = TypeVar("T")
+
+
+class Recorder:
+    """Records steps as RunMetadata.
+
+    `out` is a folder that gets a file per step; without it, only the last step is kept, in
+    memory. `opts` says what to collect, and by default everything. The first `skip` steps are
+    warm-up. After `steps` more, calls run untouched. A folder that already holds a recording is
+    refused unless `overwrite` is set.
+    """
+
+    def __init__(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        opts: ExecutorOpts | None = None,
+        *,
+        skip: int = 0,
+        steps: int | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        if skip < 0 or (steps is not None and steps < 1):
+            raise StepstatsError("skip cannot be negative, and steps must be at least 1")
+        self._opts = ExecutorOpts(**dict.fromkeys(ExecutorOpts.DESCRIPTOR.fields_by_name, True))
+        if opts is not None:
+            self._opts.CopyFrom(opts)
+        self._folder = None if out is None else Folder(Path(out), overwrite)
+        self._skip, self._steps = skip, steps
+        self._captures = runtimes.Captures(self._opts)
+        self._in_step = False
+        self._capture: Capture | None = None
+        self._steps_seen = 0
+        self._saved: list[Path] = []
+        self._payload: bytes | None = None
+
+    @property
+    def run_metadata(self) -> RunMetadata | None:
+        """The last step that was recorded, or None before the first."""
+        return None if self._payload is None else RunMetadata.FromString(self._payload)
+
+    def run(self, target: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `target` as one step, and return what it returns."""
+        call = Call(target, args, kwargs)
+        with self._one_step(call) as capture:
+            return cast(T, capture.run(call) if capture else call())
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Record a block of PyTorch code as one step."""
+        with self._one_step(None):
+            yield
+
+    # The rest is shared with `stepstats record`, whose steps begin and end in hooks.
+
+    @property
+    def _finished(self) -> bool:
+        return self._steps is not None and self._steps_seen >= self._skip + self._steps
+
+    @contextmanager
+    def _one_step(self, call: Call | None) -> Iterator[Capture | None]:
+        if self._in_step:
+            warn("a step began inside another, and counts as part of it")
+        if self._in_step or self._finished:
+            yield None
+            return
+        self._begin(call)
+        try:
+            yield self._capture
+        except BaseException:
+            self._abandon()
+            raise
+        self._end()
+
+    def _begin(self, call: Call | None = None) -> None:
+        self._in_step = True
+        if self._steps_seen >= self._skip:
+            with faults_as_warnings(f"step {self._steps_seen} is not recorded"):
+                capture = self._captures.for_call(call)
+                capture.start(call)
+                self._capture = capture
+
+    def _end(self) -> None:
+        step = self._steps_seen
+        self._steps_seen += 1
+        with faults_as_warnings(f"step {step} is not recorded"):
+            if capture := self._stop():
+                self._keep(capture.collect(), step)
+
+    def _abandon(self) -> None:
+        """End a step that did not finish. It is not counted."""
+        with faults_as_warnings("the profiler did not stop cleanly"):
+            self._stop()
+
+    def _stop(self) -> Capture | None:
+        capture, self._capture, self._in_step = self._capture, None, False
+        if capture:
+            capture.stop()
+        return capture
+
+    def _keep(self, captured: Captured, step: int) -> None:
+        rank, _ = rank_and_world_size()
+        if captured.trace is None:
+            ours = details.encode_header(step, rank)
+        else:
+            trace = with_key(captured.trace, step=pl.lit(step), rank=pl.lit(rank))
+            ours = write.to_payload(trace, self._opts)
+        # Protobuf reads two messages in a row as one, merged.
+        self._payload = captured.message.SerializeToString() + ours
+        if self._folder:
+            self._saved.append(self._folder.save(self._payload, step, rank))

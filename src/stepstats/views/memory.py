@@ -1,0 +1,115 @@
+"""`memory` in a terminal."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from stepstats.analysis.memory import Allocator, Group, Holder, Memory, Place
+from stepstats.analysis.summary import Peak
+from stepstats.trace import units
+from stepstats.views.text import Screen, bar
+
+CHART_ROWS = 5
+GROUP_ROWS = 5
+HOLDER_ROWS = 8
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+
+
+def show(screen: Screen, answer: Memory) -> None:
+    several_ranks = len({allocator["rank"] for allocator in answer["allocators"]}) > 1
+    if not answer["allocators"]:
+        screen.say("No memory was recorded.")
+    for allocator in answer["allocators"]:
+        show_peak(screen, allocator, several_ranks)
+        _counters(screen, allocator)
+        _chart(screen, allocator)
+        peak_bytes = allocator["peak_bytes"]
+        show_groups(screen, "Category", allocator["by_category"], peak_bytes, limit=8)
+        show_groups(screen, "Module", allocator["by_module"], peak_bytes)
+        show_groups(screen, "Line", allocator["by_line"], peak_bytes)
+        show_holders(screen, allocator["holders"][:HOLDER_ROWS])
+        if rest := allocator["holders"][HOLDER_ROWS:]:
+            rest_bytes = sum(holder["bytes"] for holder in rest)
+            screen.say(
+                f"{len(rest):,} more hold {units.size(rest_bytes)}; --json lists all.", "dim"
+            )
+
+
+def show_peak(screen: Screen, peak: Allocator | Peak, with_rank: bool) -> None:
+    where = f"{peak['name']} ({peak['device']})"
+    if peak["name"] in ("cpu", peak["device"].lower().replace("gpu", "cuda")):
+        where = peak["device"]
+    when = f"step {peak['step']}" + (f" of rank {peak['rank']}" if with_rank else "")
+    note = " (inferred)" if "holders" in peak["inferred"] else ""
+    screen.heading(f"Memory peak {units.size(peak['peak_bytes'])}{note} on {where}, in {when}")
+    if peak["baseline_bytes"] is None:
+        before = "What was held before the step is not in the trace, and not counted."
+    else:
+        estimate = "About " if "baseline_bytes" in peak["inferred"] else ""
+        before = f"{estimate}{units.size(peak['baseline_bytes'])} was held before the step."
+    reached = f" Reached in {describe(peak['peak_op'])}." if peak["peak_op"] else ""
+    screen.say(before + reached)
+
+
+def describe(place: Place) -> str:
+    scope = place["module"] or (place["node"] if not place["line"] else None)
+    details = [place["phase"], scope if scope != place["op"] else None, place["line"]]
+    return f"{place['op']} ({', '.join(detail for detail in details if detail)})"
+
+
+def show_groups(
+    screen: Screen, title: str, groups: Sequence[Group], whole_bytes: int, limit: int = GROUP_ROWS
+) -> None:
+    if not any(group["name"] for group in groups):
+        return
+    rows = [(group["name"] or f"(no {title.lower()})", group["bytes"]) for group in groups]
+    if len(rows) > limit + 1:
+        rows[limit:] = [(f"({len(rows) - limit:,} more)", sum(size for _, size in rows[limit:]))]
+    screen.table(
+        [f"<{title}", "Held", "Share", ""],
+        [
+            [name, units.size(size), units.share(size, whole_bytes), bar(size / (whole_bytes or 1))]
+            for name, size in rows
+        ],
+    )
+
+
+def show_holders(screen: Screen, holders: Sequence[Holder]) -> None:
+    rows = []
+    for holder in holders:
+        shape = "×".join(map(str, holder["shape"])) if holder["shape"] else None
+        maker = (holder["op"] or "").removeprefix("aten::")
+        if holder["module"] or holder["node"]:
+            maker = f"{holder['module']}: {maker}" if holder["module"] else f"{holder['node']}"
+        name = holder["label"] or maker or "(unnamed)"
+        line = holder["line"] and holder["line"].rsplit("/", 1)[-1]
+        rows.append([name, units.size(holder["bytes"]), holder["category"], shape, line])
+    screen.table(["<Largest holders", "Held", "<Category", "<Shape", "<Line"], rows)
+
+
+def _counters(screen: Screen, allocator: Allocator) -> None:
+    if allocator["counter_peak_bytes"] is not None:
+        counter = allocator["counter"] or "the runtime"
+        screen.say(f"Peak as counted by {counter}: {units.size(allocator['counter_peak_bytes'])}.")
+    if allocator["reserved_bytes"]:
+        largest = allocator["largest_free_bytes"]
+        block = "" if largest is None else f"; its largest free block is {units.size(largest)}"
+        screen.say(f"The allocator reserved {units.size(allocator['reserved_bytes'])}{block}.")
+
+
+def _chart(screen: Screen, allocator: Allocator) -> None:
+    points, peak_bytes = allocator["chart_bytes"], allocator["peak_bytes"]
+    if not points or not peak_bytes:
+        return
+    labels = {CHART_ROWS - 1: units.size(peak_bytes), 0: "0"}
+    margin = len(labels[CHART_ROWS - 1])
+    while len(points) > max(screen.width - margin - 2, 8):
+        points = [max(points[i : i + 2]) for i in range(0, len(points), 2)]
+    eighths = [round(point / peak_bytes * CHART_ROWS * 8) for point in points]
+    screen.blank()
+    for row in reversed(range(CHART_ROWS)):
+        blocks = "".join(_BLOCKS[min(max(height - 8 * row, 0), 8)] for height in eighths)
+        label = f"{labels.get(row, ''):>{margin}} │"
+        screen.lines.append(Text.assemble(label, (blocks.rstrip(), "cyan")))
+    end = units.duration(allocator["duration_ns"] or 0)
+    screen.lines.append(Text(" " * (margin + 2) + "0" + end.rjust(len(points) - 1), "dim"))

@@ -1,0 +1,63 @@
+"""`summary` in a terminal."""
+
+from stepstats.analysis.summary import Cost, Summary
+from stepstats.trace import units
+from stepstats.views import memory
+from stepstats.views.text import Screen, bar
+
+MAX_DEVICE_ROWS = 8
+
+
+def show(screen: Screen, answer: Summary) -> None:
+    if answer["wall_ns"] is not None:
+        _time(screen, answer, answer["wall_ns"])
+    if answer["peaks"]:
+        _memory(screen, answer)
+    else:
+        screen.blank()
+        screen.say(
+            "The trace has no memory records; `stepstats memory` says how to get them.", "dim"
+        )
+
+
+def _time(screen: Screen, answer: Summary, wall_ns: int) -> None:
+    steps, ranks = answer["steps"], answer["ranks"]
+    on_ranks = f" on {ranks} ranks" if ranks > 1 else ""
+    mean = f"the mean of {steps} steps" if steps > 1 else "one step"
+    screen.heading(f"Step time {units.duration(wall_ns / steps)}, {mean}{on_ranks}")
+    busy = [
+        (f"rank {device['rank']} " if ranks > 1 else "")
+        + f"{device['name']} {units.share(device['busy_ns'], wall_ns) or '0%'}"
+        for device in answer["devices"][:MAX_DEVICE_ROWS]
+    ]
+    screen.say(f"Busy: {', '.join(busy)}.")
+    whole_ns = answer["time_ns"]
+    phases = [f"{p['name']} {units.share(p['time_ns'], whole_ns)}" for p in answer["phases"]]
+    if phases:
+        label = "Accelerator time" if answer["time_on"] == "accelerator" else "Op time"
+        screen.say(f"{label}: {', '.join(phases)}.")
+
+    def row(cost: Cost) -> list[str | None]:
+        parts_ns = (cost["forward_ns"], cost["backward_ns"], cost["time_ns"])
+        times = [units.duration(ns / steps / ranks) if ns else None for ns in parts_ns]
+        share = cost["time_ns"] / whole_ns
+        return [cost["name"], *times, units.share(share, 1), bar(share)]
+
+    title = "<Module" if answer["modules"] else "<Op"
+    costs = answer["modules"] or answer["top_ops"]
+    screen.table([title, "Forward", "Backward", "Per step", "Share", ""], [row(c) for c in costs])
+
+
+def _memory(screen: Screen, answer: Summary) -> None:
+    # An accelerator's memory is the scarce kind, even where the host holds more.
+    peak, *others = sorted(answer["peaks"], key=lambda peak: "CPU:" in peak["device"])
+    memory.show_peak(screen, peak, answer["ranks"] > 1)
+    categories = [
+        f"{group['name'] or 'unknown'} {units.share(group['bytes'], peak['peak_bytes'])}"
+        for group in peak["by_category"]
+    ]
+    if any(group["name"] for group in peak["by_category"]):
+        screen.say(f"Held as: {', '.join(categories)}.")
+    memory.show_holders(screen, peak["largest_holders"])
+    if others:
+        screen.say(f"`stepstats memory` shows {units.count(len(others), 'more allocator')}.", "dim")

@@ -1,0 +1,90 @@
+"""Lines and tables for a terminal. Whatever comes from a trace stays plain text."""
+
+import re
+from collections.abc import Sequence
+
+from rich.cells import cell_len, chop_cells
+from rich.text import Text
+
+# Control characters, and the marks that reorder or break a line.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+GAP = "  "
+MISSING = "-"
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shortened(text: str, width: int) -> str:
+    """Cut from the middle: both ends of a name say something."""
+    if cell_len(text) <= width:
+        return text
+    half = max((width - 1) // 2, 2)
+    tail = chop_cells(text[::-1][:width], max(width - 1 - half, 2))[0][::-1]
+    return f"{chop_cells(text[:width], half)[0]}…{tail}"
+
+
+def bar(share: float, width: int = 10) -> str:
+    whole, eighths = divmod(round(min(max(share, 0), 1) * width * 8), 8)
+    return ("█" * whole + _EIGHTHS[eighths]).rstrip().ljust(width)
+
+
+class Screen:
+    """Collects the lines of one answer, none wider than `width`."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.lines: list[Text] = []
+
+    def blank(self) -> None:
+        if self.lines and self.lines[-1].plain:
+            self.lines.append(Text())
+
+    def say(self, text: str, style: str = "", indent: int = 0) -> None:
+        """A paragraph, wrapped."""
+        line = ""
+        room = self.width - indent
+        # Only at plain spaces, so that a figure and its unit can be kept together.
+        for word in re.split(r"(?<!\d) |(?<=\d) (?![KMGT]?i?B\b|[mµn]?s\b)", printable(text)):
+            if line and cell_len(line) + 1 + cell_len(word) > room:
+                self.lines.append(Text(" " * indent + line, style))
+                line = ""
+            line = f"{line} {shortened(word, room)}" if line else shortened(word, room)
+        self.lines.append(Text(" " * indent + line, style))
+
+    def heading(self, text: str) -> None:
+        self.blank()
+        self.say(text, "bold")
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str | None]]) -> None:
+        """A header that starts with "<" marks a column of names, which gives way to the others.
+
+        The rest are figures. A column with nothing but None in it is left out.
+        """
+        kept = [i for i in range(len(header)) if any(row[i] is not None for row in rows)]
+        is_name = [header[i].startswith("<") for i in kept]
+        cells = [[header[i].removeprefix("<") for i in kept]]
+        cells += [
+            [printable(MISSING if row[i] is None else row[i] or "") for i in kept] for row in rows
+        ]
+        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        excess = sum(widths) + len(GAP) * (len(widths) - 1) - self.width
+        names = [i for i, name in enumerate(is_name) if name]
+        for _ in range(excess if names else 0):
+            widest = max(names, key=widths.__getitem__)
+            if widths[widest] <= 8:
+                break
+            widths[widest] -= 1
+        self.blank()
+        for number, row in enumerate(cells if rows else []):
+            parts = []
+            for cell, width, name in zip(row, widths, is_name, strict=True):
+                cell = shortened(cell, width)
+                padding = " " * (width - cell_len(cell))
+                parts.append(cell + padding if name else padding + cell)
+            self.lines.append(Text(GAP.join(parts).rstrip(), "" if number else "bold"))
+
+    def text(self) -> Text:
+        return Text("\n").join(self.lines)

@@ -1,0 +1,42 @@
+"""What many tests share: the command line, and the real traces."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from stepstats.cli.main import app
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+SHARED = ROOT.parent / "shared" / "traces"
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/traces is absent")
+
+
+def expected(folder=""):
+    """The right answers for the real traces under `folder`, by path."""
+    if not SHARED.is_dir():
+        return {}
+    entries = json.loads((SHARED / "expected.json").read_text())
+    return {name: entry for name, entry in entries.items() if name.startswith(folder)}
+
+
+def stepstats_process(*arguments, **options):
+    """Run the command in a process of its own."""
+    command = [sys.executable, "-m", "stepstats", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def output(*arguments):
+    """What a command prints to standard output. It runs in this process, and must succeed."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def answer(*arguments):
+    return json.loads(output(*arguments, "--json"))
