@@ -7,9 +7,10 @@ version, so the modules are written here from its descriptors instead.
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorSet
 
 SOURCE = Path(__file__).resolve().parents[1] / "src"
 MODULE = """\
@@ -22,6 +23,19 @@ DESCRIPTOR = _POOL.AddSerializedFile({descriptor!r})
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, globals())
 """
+# protobuf unpickles a nested message through the default pool, which has TensorFlow's class
+# or none. With its full name, the class pickles as a top-level one does.
+NESTED = """\
+{name}.__qualname__ = "{name}"
+{name}.__reduce__ = lambda self: (type(self), (), self.__getstate__())
+"""
+
+
+def nested_names(messages: Iterable[DescriptorProto], scope: str = "") -> Iterator[str]:
+    for message in messages:
+        if scope and not message.options.map_entry:
+            yield scope + message.name
+        yield from nested_names(message.nested_type, f"{scope}{message.name}.")
 
 
 def generate(out: Path) -> None:
@@ -41,6 +55,7 @@ def generate(out: Path) -> None:
         text = MODULE.format(
             proto=Path(file.name).name, imports=imports, descriptor=file.SerializeToString()
         )
+        text += "".join(NESTED.format(name=name) for name in nested_names(file.message_type))
         (out / file.name.replace(".proto", "_pb2.py")).write_text(text)
 
 

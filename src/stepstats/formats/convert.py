@@ -55,20 +55,38 @@ def convert(
     messages = _selected(_messages(trace, warnings), step, rank)
     if to in ("pbtxt", "json") and any(message.has_details for message in messages):
         warnings.append(
-            f"{to} holds TensorFlow's fields only: source lines, categories, FLOPs and step "
-            "numbers are left out (pb and delimited keep them)"
+            f"{to} holds TensorFlow's fields only: source lines, categories, FLOPs, ranks and "
+            "step numbers are left out (pb and delimited keep them)"
         )
     contents = [_ENCODERS[to](message.payload) for message in messages]
+    stale: set[Path] = set()
     if to == "delimited" or len(messages) == 1:
+        if out.is_dir():
+            raise StepstatsError(f"{out}: is a folder, and the result is one file; name a file")
         files = {out: b"".join(contents)}
     else:
+        if out.exists() and not out.is_dir():
+            raise StepstatsError(
+                f"{out}: is a file, and the result is a folder of {len(messages)}; name a "
+                "folder, or choose one with --step and --rank"
+            )
         names = (output.step_file_name(m.steps[0], m.rank, to) for m in messages)
         files = {out / name: content for name, content in zip(names, contents, strict=True)}
-        for stale in set(output.step_files(out, suffix=to)) - set(files):
-            stale.unlink()
+        stale = set(output.step_files(out, suffix=to)) - set(files)
+        if stale and not isinstance(trace, Trace) and _overlap(Path(trace), out):
+            raise StepstatsError(f"{out}: writing here would delete part of the input")
     for path, content in files.items():
         output.write_atomically(path, content)
+    # An earlier result goes only once the new one is whole.
+    for path in stale:
+        path.unlink()
     return {"files": [str(path) for path in files], "warnings": warnings}
+
+
+def _overlap(source: Path, out: Path) -> bool:
+    """Whether files directly in the folder `out` are read as part of `source`."""
+    source, out = source.resolve(), out.resolve()
+    return out.is_relative_to(source) or source.parent == out
 
 
 def _messages(trace: Trace | str | os.PathLike[str], warnings: list[str]) -> list[_Message]:

@@ -37,7 +37,8 @@ class Source:
         return UnreadableError(f"{self.path}: {cause}")
 
     def damaged(self, cause: object) -> UnreadableError:
-        return self.error(f"the file is damaged: {str(cause).strip().splitlines()[0][:200]}")
+        first_line = str(cause).strip().partition("\n")[0]
+        return self.error(f"the file is damaged: {first_line[:200]}")
 
     @cached_property
     def head(self) -> bytes:

@@ -104,9 +104,10 @@ def _is_bare(head: bytes) -> bool | None:
         if _NAME.fullmatch(content):
             if path in ((1, 1), (1, 2, 1)):  # A device, or a node on a device with no name.
                 return True
-            if path in ((1, 1, 1), (1, 1, 2, 1), (2, 1, 1), (3, 1, 1)):
+            in_function = path[0] == 4 and path[2:] == (1, 1)
+            if in_function or path in ((1, 1, 1), (1, 1, 2, 1), (2, 1, 1), (3, 1, 1)):
                 return False
-            return False if path[0] == 4 and path[2:] == (1, 1) else None
+            break
     return False if _is_whole_message(head) else None
 
 

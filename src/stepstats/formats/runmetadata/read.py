@@ -33,8 +33,8 @@ def _from_frame(frame: RunMetadataFrame, warnings: list[str]) -> Trace:
         return make_trace(FORMAT, warnings, **stored.tables(decoded.executions))
 
     ops = executions.to_ops(decoded.executions, decoded.devices, warnings)
-    graphs = (GraphDef.FromString(graph) for graph in frame.partition_graphs if b"Recv" in graph)
-    edges = executions.to_edges(ops, graphs)
+    linked = (graph for graph in frame.partition_graphs if b"Send" in graph or b"Recv" in graph)
+    edges = executions.to_edges(ops, map(GraphDef.FromString, linked))
     op_of_record = ops.select("record", op_id="id")
     memory, outputs = (
         rows.join(op_of_record, on="record", maintain_order="left")

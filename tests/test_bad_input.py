@@ -1,0 +1,176 @@
+"""Bad input gets one line and exit 2, and loses nothing."""
+
+import gzip
+import random
+import sys
+
+import pytest
+from google.protobuf import json_format, text_format
+from helpers import stepstats_process
+
+import stepstats
+from stepstats.cli.main import main
+from stepstats.formats import wire
+from stepstats.messages import RunMetadata
+from stepstats.messages._schema.details_pb2 import Details
+
+NODE = {
+    "node_name": "a",
+    "timeline_label": "a = Exp(x)",
+    "all_start_micros": 5,
+    "all_end_rel_micros": 9,
+    "memory": [{"allocator_name": "cpu", "allocation_records": [{"alloc_bytes": 64}]}],
+}
+MESSAGE = RunMetadata(step_stats={"dev_stats": [{"device": "/cpu:0", "node_stats": [NODE] * 3}]})
+GOOD = MESSAGE.SerializeToString()
+TEXT = text_format.MessageToString(MESSAGE)
+JSON = json_format.MessageToJson(MESSAGE)
+BAD = {
+    "missing": (None, "no such file"),
+    "empty": (b"", "is empty"),
+    "blank": (b" \n", "is empty"),
+    "gzipped nothing": (gzip.compress(b""), "is empty"),
+    "cut binary": (GOOD[:-5], "damaged"),
+    "cut stream": (wire.varint(len(GOOD)) + GOOD[:-5], "damaged"),
+    "cut text": (TEXT[:-20].encode(), "damaged"),
+    "cut json": (JSON[:-20].encode(), "damaged"),
+    "cut gzip": (gzip.compress(GOOD)[:-12], "gzip"),
+    "bad checksum": (gzip.compress(GOOD)[:-8] + bytes(8), "gzip"),
+    "text for a number": (TEXT.replace("5", '"five"').encode(), "damaged"),
+    "utf-16": (TEXT.encode("utf-16"), "UTF-16"),
+    "picture": (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not a trace"),
+    "table": (b"name,time\nconv,3\n", "not a trace"),
+    "other json": (b'{"learning_rate": 0.1}', "not a trace"),
+    "newer": (GOOD + wire.field(21332, Details(format_version=2).SerializeToString()), "upgrade"),
+}
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys):
+    """The one line with which the command refuses these arguments."""
+
+    def refusal(*arguments):
+        monkeypatch.setattr(sys, "argv", ["stepstats", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        printed = capsys.readouterr()
+        assert (exit_.value.code, printed.out) == (2, "")
+        [line] = printed.err.splitlines()
+        return line
+
+    return refusal
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("content", "cause"), BAD.values(), ids=BAD)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, refusal, content, cause):
+    path = tmp_path / "trace.pb"
+    if content is not None:
+        path.write_bytes(content)
+    for command in (["summary"], ["top", "--json"], ["convert", "--to=pb", "-o", tmp_path / "out"]):
+        line = refusal(*command, path)
+        assert line.startswith(f"stepstats: {path}: ")
+        assert cause in line.removeprefix(f"stepstats: {path}: ")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"step_stats": {}},
+        {"step_stats": {"dev_stats": [{"device": "/cpu:0"}]}},
+        {"partition_graphs": [{"node": [{"name": "a"}]}]},
+        {"session_metadata": {"name": "serving"}},
+    ],
+    ids=str,
+)
+def test_nothing_recorded(tmp_path, refusal, fields):
+    path = tmp_path / "trace.pb"
+    path.write_bytes(RunMetadata(**fields).SerializeToString())
+    assert f"{path}: the trace has nothing recorded" in refusal("memory", path)
+
+
+def test_a_folder_with_no_trace_in_a_real_process(tmp_path):
+    done = stepstats_process("summary", tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == f"stepstats: {tmp_path}: the folder holds no trace\n"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A folder of three steps."""
+    (tmp_path / "stream").write_bytes((wire.varint(len(GOOD)) + GOOD) * 3)
+    stepstats.convert(tmp_path / "stream", tmp_path / "run", to="pb")
+    return tmp_path / "run"
+
+
+def test_a_step_that_is_not_there(run, refusal):
+    assert "no step 7: the trace has step 0, 1, 2" in refusal("top", run, "--step", 7)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "out", "cause"),
+    [
+        ("run", ["--to=delimited"], "stream", "--force"),
+        ("stream", ["--to=pb"], "run", "--force"),
+        ("stream", ["--to=delimited", "--force"], "run", "is a folder"),
+        ("stream", ["--to=pb", "--step=1", "--force"], "run", "is a folder"),
+        ("run", ["--to=json", "--force"], "stream", "is a file"),
+        ("run", ["--to=delimited", "--step=9", "--force"], "stream", "no step 9"),
+    ],
+)
+def test_a_refusal_changes_nothing(tmp_path, run, refusal, source, options, out, cause):
+    before = contents(tmp_path)
+    assert cause in refusal("convert", tmp_path / source, *options, "-o", tmp_path / out)
+    assert contents(tmp_path) == before
+
+
+def test_force_never_deletes_the_input(run, refusal):
+    other_rank = Details(format_version=1, rank=1).SerializeToString()
+    (run / "step-000000-rank-0001.pb").write_bytes(GOOD + wire.field(21332, other_rank))
+    before = contents(run)
+    assert "input" in refusal("convert", run, "--to=pb", "--rank=0", "--force", "-o", run)
+    assert contents(run) == before
+
+
+def test_force_replaces_old_steps_and_keeps_other_files(tmp_path, run):
+    (run / "notes.txt").write_text("mine")
+    (tmp_path / "short").write_bytes((wire.varint(len(GOOD)) + GOOD) * 2)
+    stepstats.convert(tmp_path / "short", run, to="pb", overwrite=True)
+    assert stepstats.load(run).steps["step"].to_list() == [0, 1]
+    assert (run / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("encoding", ["pb", "pbtxt", "json", "delimited"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzipped"])
+def test_a_file_cut_anywhere_is_refused_or_gives_the_same_times(tmp_path, encoding, pack):
+    path = tmp_path / "trace"
+    path.write_bytes(GOOD)
+    stepstats.convert(stepstats.load(path), path, to=encoding, overwrite=True)
+    whole = pack(path.read_bytes())
+    for length in random.Random(0).sample(range(len(whole)), 40):
+        path.write_bytes(whole[:length])
+        try:
+            assert stepstats.load(path).ops["duration_ns"].to_list() == [9000] * 3
+        except stepstats.StepstatsError as error:
+            assert str(error).startswith(f"{path}: ")
+            assert "\n" not in str(error)
+
+
+def test_a_changed_byte_never_gives_a_traceback(tmp_path):
+    path, rng, refused = tmp_path / "trace", random.Random(0), 0
+    path.write_bytes(GOOD)
+    stepstats.convert(stepstats.load(path), path, to="pb", overwrite=True)
+    for whole in (GOOD, path.read_bytes()):
+        for _ in range(50):
+            changed = bytearray(whole)
+            changed[rng.randrange(len(whole))] = rng.randrange(256)
+            path.write_bytes(changed)
+            try:
+                stepstats.summary(stepstats.load(path))
+            except stepstats.StepstatsError:
+                refused += 1
+    assert refused
