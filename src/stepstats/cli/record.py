@@ -63,7 +63,7 @@ def _show_our_warnings_plainly() -> None:
             return f"{message}\n"
         return original(message, category, *rest, **named)
 
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    warnings.formatwarning = format_warning
 
 
 def _report(counter: "Steps", out: Path, skip: int, steps: int, failed: bool) -> None:

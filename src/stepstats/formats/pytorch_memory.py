@@ -3,6 +3,15 @@
 import polars as pl
 
 _PLACE = ["device", "address"]
+EVENT_COLUMNS = {
+    "external_id": pl.Int64(),
+    "time_ns": pl.Int64(),
+    "device": pl.String(),
+    "address": pl.Int64(),
+    "delta_bytes": pl.Int64(),
+    "counter_bytes": pl.Int64(),
+    "reserved_bytes": pl.Int64(),
+}
 HELD_COLUMNS = {
     "device": pl.String(),
     "address": pl.Int64(),
@@ -22,8 +31,8 @@ def to_buffers(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Allocations, each with its `address`, and allocators.
 
-    `events` has op_id, time_ns, device, address, delta_bytes, counter_bytes and reserved_bytes,
-    with ties in time in their true order. `held` (HELD_COLUMNS) is what existed before them, if
+    `events` has EVENT_COLUMNS, with `op_id` for `external_id`, and ties in time in their true
+    order. `held` (HELD_COLUMNS) is what existed before them, if
     that is known. An accelerator's counter gives its baseline in either case. The CPU's counter
     carries bytes over from earlier profiles, and is not used.
     """

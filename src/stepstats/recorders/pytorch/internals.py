@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import polars as pl
 import torch
-from torch._C._profiler import (  # type: ignore[attr-defined]
+from torch._C._profiler import (
     _ExperimentalConfig,
     _ExtraFields_Allocation,
     _ExtraFields_TorchOp,
@@ -20,9 +20,9 @@ from torch._C._profiler import (  # type: ignore[attr-defined]
 )
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import pytorch_ops
+from stepstats.formats import pytorch_memory, pytorch_ops
 
-OLDEST_VERSION = (2, 13)
+OLDEST_VERSION = "2.13"
 F = TypeVar("F", bound=Callable[..., Any])
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
@@ -30,6 +30,14 @@ RANGE_ENTRY = torch.autograd.profiler.record_function.__enter__.__code__
 OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 _LOG_ERRORS_ONLY = 2
+_INPUT_COLUMNS = {
+    "external_id": pl.Int64(),
+    "device": pl.String(),
+    "address": pl.Int64(),
+    "shape": pl.List(pl.Int64),
+    "dtype": pl.String(),
+    "writes": pl.Boolean(),
+}
 
 
 @dataclass
@@ -38,16 +46,18 @@ class Events:
 
     # pytorch_ops.EVENT_COLUMNS and input_shapes
     ops: pl.DataFrame
-    # external_id, device, address, shape, dtype, writes
+    # _INPUT_COLUMNS
     inputs: pl.DataFrame
-    # external_id, time_ns, device, address, delta_bytes, counter_bytes, reserved_bytes
+    # pytorch_memory.EVENT_COLUMNS
     memory: pl.DataFrame
 
 
 class Profiler:
     def __init__(self) -> None:
         if torch.__version__ < OLDEST_VERSION:
-            raise StepstatsError(f"recording needs PyTorch 2.13 or later, not {torch.__version__}")
+            raise StepstatsError(
+                f"recording needs PyTorch {OLDEST_VERSION} or later, not {torch.__version__}"
+            )
         if torch.autograd.profiler._is_profiler_enabled:
             raise StepstatsError("another PyTorch profiler is running, and only one can")
         # Kineto would print two lines for every step.
@@ -76,7 +86,9 @@ class Profiler:
     def stop_in_forked_child(self) -> None:
         """A data loader's worker would otherwise collect events for as long as it lives."""
         if self._profile.use_device:
-            torch.autograd._enable_record_function(False)  # CUDA cannot be touched after a fork.
+            torch._C._autograd._enable_record_function(
+                False
+            )  # CUDA cannot be touched after a fork.
         else:
             self.stop()
 
@@ -88,7 +100,7 @@ class Profiler:
         for event in results.events():
             category, number = event.activity_type(), event.correlation_id()
             is_op = category in ("cpu_op", "user_annotation")
-            on_host = event.device_type() == torch.autograd.DeviceType.CPU
+            on_host = event.device_type() == torch._C._autograd.DeviceType.CPU
             rows.append(
                 (
                     event.name(),
@@ -200,26 +212,8 @@ def _walk(roots: list[Any]) -> tuple[pl.DataFrame, pl.DataFrame, dict[int, str]]
             if dims:
                 shapes[number] = str(dims)
         stack.extend((child, number) for child in reversed(event.children))
-    whole, text = pl.Int64, pl.String
-    input_columns = dict(
-        external_id=whole,
-        device=text,
-        address=whole,
-        shape=pl.List(whole),
-        dtype=text,
-        writes=pl.Boolean,
-    )
-    memory_columns = dict(
-        external_id=whole,
-        time_ns=whole,
-        device=text,
-        address=whole,
-        delta_bytes=whole,
-        counter_bytes=whole,
-        reserved_bytes=whole,
-    )
     return (
-        pl.DataFrame(inputs, schema=input_columns, orient="row"),
-        pl.DataFrame(memory, schema=memory_columns, orient="row"),
+        pl.DataFrame(inputs, schema=_INPUT_COLUMNS, orient="row"),
+        pl.DataFrame(memory, schema=pytorch_memory.EVENT_COLUMNS, orient="row"),
         shapes,
     )

@@ -1,0 +1,47 @@
+"""The package as a user gets it, away from the checkout and from every framework."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import FIXTURES, ROOT
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    """The programs of a new, empty environment."""
+    folder = tmp_path_factory.mktemp("bare")
+    run(sys.executable, "-m", "venv", folder)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_it_installs_and_reads_a_recording(origin, bare, tmp_path):
+    if origin == "wheel":
+        run(bare / "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    elif shutil.which("git") and (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("needs git, and a clone")
+    run(bare / "pip", "uninstall", "-y", "stepstats")
+    run(bare / "pip", "install", "-c", ROOT / "constraints.txt", package)
+
+    installed = {row["name"] for row in json.loads(run(bare / "pip", "list", "--format=json"))}
+    assert not installed & {"torch", "tensorflow", "tensorflow_cpu", "jax", "onnxruntime"}
+    recording = shutil.copytree(FIXTURES / "recording-v1", tmp_path / "run")
+    summary = json.loads(run(bare / "stepstats", "summary", recording, "--json", cwd=tmp_path))
+    assert summary["steps"] == 2
+
+
+def test_help_imports_no_table_library():
+    command = [sys.executable, "-X", "importtime", "-m", "stepstats", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "typer" in imports
+    assert not any(library in imports for library in ("polars", "pyarrow", "numpy"))
