@@ -10,14 +10,13 @@ from google.protobuf.message import Message
 
 
 @cache
-def _handler(message_type: type[Message]) -> Any:
-    descriptor: Any = message_type.DESCRIPTOR
+def _handler(descriptor: Any) -> Any:
     return ptars.HandlerPool([descriptor.file]).get_for_message(descriptor)
 
 
 def decode(message_type: type[Message], payloads: Sequence[bytes]) -> pl.DataFrame:
     """A row per serialised message. Raises ValueError on a malformed one."""
-    batch = _handler(message_type).list_to_record_batch(list(payloads))
+    batch = _handler(message_type.DESCRIPTOR).list_to_record_batch(list(payloads))
     return cast(pl.DataFrame, pl.from_arrow(batch))
 
 
@@ -25,7 +24,7 @@ def encode(message_type: type[Message], rows: pl.DataFrame) -> list[bytes]:
     """A serialised message per row. Columns are matched to fields by name; nulls stay unset."""
     import pyarrow as pa
 
-    handler = _handler(message_type)
+    handler = _handler(message_type.DESCRIPTOR)
     fields = handler.schema()
     table = rows.select(name for name in rows.columns if name in fields.names).to_arrow(
         compat_level=pl.CompatLevel.oldest()

@@ -7,7 +7,6 @@ from itertools import islice
 
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from stepstats.formats import wire
 from stepstats.formats.source import Source
@@ -118,6 +117,6 @@ def _is_whole_message(head: bytes) -> bool:
     except DecodeError:
         return False
     known_size = message.ByteSize()
-    has_details = any(f.field_number == DETAILS_FIELD for f in UnknownFieldSet(message))
+    has_details = RunMetadataFrame.FromString(head).HasField("details")
     message.DiscardUnknownFields()
     return has_details or 0 < known_size == message.ByteSize()
