@@ -79,5 +79,9 @@ with tempfile.TemporaryDirectory() as folder:
     # Interleaved, so that drift in the machine's speed falls on all alike.
     rounds = [(plain_s(), *recorded_s(recorder), pytorch_analysis_s()) for _ in range(ROUNDS)]
 plain, recorded, saving, pytorch = map(statistics.median, zip(*rounds, strict=True))
-print(f"step: {recorded:.2f} s recorded, {plain:.2f} s plain: {recorded / plain:.3f}x")
+ratios = sorted(times[1] / times[0] for times in rounds)
+print(
+    f"step: {recorded:.2f} s recorded, {plain:.2f} s plain; median ratio "
+    f"{statistics.median(ratios):.3f} (from {ratios[0]:.2f} to {ratios[-1]:.2f})"
+)
 print(f"stop to saved: {saving:.2f} s, PyTorch's analysis {pytorch:.2f} s: {saving / pytorch:.2f}x")
