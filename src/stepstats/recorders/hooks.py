@@ -30,6 +30,8 @@ class Steps:
         self.recorder: Recorder | None = None
         self._make_recorder = make_recorder
         self._exit_when_done = exit_when_done
+        # By runtime, what to tell the user if no step was found.
+        self.advice: dict[str, str] = {}
         self._script_thread = (os.getpid(), threading.get_ident())
         self._unhooks: list[Callable[[], None]] = []
 
@@ -51,7 +53,7 @@ class Steps:
         unit: str = "module call",
     ) -> Any:
         """Make one call a step, if this script's steps are calls of that kind."""
-        if self.recorder is None:
+        if self.recorder is None or (self.unit != unit and self._has_nothing_to_lose()):
             self._new_recorder(unit)
         if self.recorder is None or self.unit != unit or self.recorder._in_step or self.finished:
             return target(*args, **kwargs)
@@ -76,6 +78,13 @@ class Steps:
     def close(self) -> None:
         if self.recorder and self.recorder._in_step:
             self.recorder._abandon()
+
+    def _has_nothing_to_lose(self) -> bool:
+        """A module call or two, as in an export, do not make a script a PyTorch one."""
+        recorder = self.recorder
+        return self.unit == "module call" and not (
+            recorder and (recorder._saved or recorder._in_step)
+        )
 
     def _new_recorder(self, unit: str) -> None:
         with faults_as_warnings("nothing is recorded"):

@@ -8,6 +8,8 @@ from stepstats.errors import StepstatsError
 from stepstats.messages import ExecutorOpts
 from stepstats.recorders.capture import Call, Capture
 
+_TF_FUNCTION = "tensorflow.python.types.core"
+
 
 class Captures:
     """A Capture per runtime, kept from step to step."""
@@ -29,10 +31,23 @@ def _home(target: Any) -> str:
     owner = getattr(target, "__self__", None)
     if _is_a(owner, "tensorflow.python.client.session", "BaseSession"):
         return "tensorflow.session:SessionCapture"
+    if _is_a(target, _TF_FUNCTION, "PolymorphicFunction", "ConcreteFunction"):
+        return "tensorflow.function:FunctionCapture"
+    if _is_a(owner, "keras", "Model") and sys.modules["keras"].backend.backend() == "tensorflow":
+        return "tensorflow.function:FunctionCapture"
+    if _is_a(owner, "onnxruntime", "InferenceSession"):
+        return "onnx.capture:OnnxCapture"
+    if _is_a(target, "jax.stages", "Wrapped", "Compiled"):
+        return "jax.capture:JaxCapture"
     if "torch" in sys.modules:
         return "pytorch.capture:TorchCapture"
-    raise StepstatsError("the target is not Session.run, and PyTorch has not been imported")
+    raise StepstatsError(
+        "the target is not a tf.function, Session.run, InferenceSession.run or jitted JAX "
+        "function, and PyTorch has not been imported"
+    )
 
 
-def _is_a(value: Any, module: str, type_name: str) -> bool:
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], type_name))
+def _is_a(value: Any, module: str, *type_names: str) -> bool:
+    if module not in sys.modules:
+        return False
+    return isinstance(value, tuple(getattr(sys.modules[module], name) for name in type_names))

@@ -5,6 +5,8 @@ import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
@@ -72,4 +74,11 @@ def _hook_runtimes(steps: Steps) -> None:
 
             watcher.around("torch._dynamo", Boundaries(steps).out_of_sight)
 
+    def hooked(runtime: str) -> Iterator[None]:
+        yield
+        with faults_as_warnings(f"{runtime} steps are not recorded"):
+            import_module(f"stepstats.recorders.{runtime}.boundaries").hook(steps)
+
     watcher.around("torch", pytorch)
+    for module, runtime in (("tensorflow", "tensorflow"), ("onnxruntime", "onnx"), ("jax", "jax")):
+        watcher.around(module, partial(contextmanager(hooked), runtime))
