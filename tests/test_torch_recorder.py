@@ -231,3 +231,22 @@ def test_a_recording_is_replaced_only_on_request(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
     recorder.run(torch.ones, 3)
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_inductor_gives_graphs_before_and_after(tmp_path):
+    model, x = torch.compile(nn.Sequential(nn.Linear(4, 8), nn.GELU())), torch.ones(3, 4)
+    model(x).sum().backward()
+    recorder = stepstats.Recorder(tmp_path)
+    recorder.run(lambda: model(x).sum().backward())
+    (graphs,) = recorder.run_metadata.function_graphs
+    before = {node.op.rsplit(".")[-1]: node for node in graphs.pre_optimization_graph.node}
+    assert before["gelu"].input == [before["linear"].name]
+    after = {node.name: node.op for node in graphs.post_optimization_graph.node}
+    assert after["erf"] == "aten.erf.default"
+    assert after["gradients/mm"] == "aten.mm.default"
+
+    ops = stepstats.load(tmp_path).ops
+    assert ops.filter(op="CompiledFunctionBackward")["module"].to_list() == ["Sequential (self)"]
+    assert ops["flops"].sum() == 2 * (2 * 3 * 4 * 8)
+    (partition,) = recorder.run_metadata.partition_graphs
+    assert {node.name for node in partition.node} == set(ops["node"])

@@ -4,6 +4,17 @@ from typing import Any, TypedDict, cast
 
 import polars as pl
 
+from stepstats.analysis.failure import Failure, failures
+from stepstats.analysis.holders import (
+    Group,
+    Holder,
+    Place,
+    groups,
+    holders,
+    in_allocator,
+    live_after,
+    place,
+)
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import ALLOCATOR_KEY
@@ -13,32 +24,6 @@ NOT_RECORDED = (
     "the trace has no memory records; `stepstats record` keeps them, as do PyTorch's profiler "
     "with profile_memory=True and TensorFlow with FULL_TRACE"
 )
-
-
-class Place(TypedDict):
-    """An op, and where in the model it is."""
-
-    node: str | None
-    op: str | None
-    module: str | None
-    line: str | None
-    phase: str | None
-
-
-class Holder(Place):
-    bytes: int
-    category: str | None
-    label: str | None
-    dtype: str | None
-    shape: list[int] | None
-    alloc_ns: int | None
-    free_ns: int | None
-
-
-class Group(TypedDict):
-    name: str | None
-    bytes: int
-    count: int
 
 
 class Allocator(TypedDict):
@@ -65,6 +50,7 @@ class Allocator(TypedDict):
 
 class Memory(TypedDict):
     allocators: list[Allocator]
+    out_of_memory: list[Failure]
     warnings: list[str]
 
 
@@ -79,6 +65,7 @@ def memory(trace: Trace) -> Memory:
     )
     return {
         "allocators": [_allocator(trace, levels, peak) for peak in highest.iter_rows(named=True)],
+        "out_of_memory": failures(trace),
         "warnings": [*trace.warnings, *([] if len(highest) else [NOT_RECORDED])],
     }
 
@@ -101,44 +88,6 @@ def peaks(trace: Trace, levels: pl.DataFrame) -> pl.DataFrame:
         .with_columns(peak_bytes=pl.coalesce("held_bytes", "baseline_bytes"))
         .sort(-pl.col("peak_bytes"), *ALLOCATOR_KEY)
     )
-
-
-def in_allocator(key: dict[str, Any]) -> pl.Expr:
-    return pl.all_horizontal(pl.col(name) == key[name] for name in ALLOCATOR_KEY)
-
-
-def live_after(order: int | None) -> pl.Expr:
-    """The buffers that are held just after an event, or for None as the step begins."""
-    if order is None:
-        return lifetimes.held_before
-    return (pl.col("alloc_order") <= order).fill_null(True) & (
-        pl.col("free_order") > order
-    ).fill_null(True)
-
-
-def holders(trace: Trace, buffers: pl.DataFrame, start_ns: int) -> pl.DataFrame:
-    """Rows of `allocations` as Holders, largest first."""
-    shapes = trace.tensors.filter(pl.col("allocation").is_in(buffers["id"].implode()))
-    shapes = shapes.unique("allocation", keep="first").select("dtype", "shape", id="allocation")
-    makers = trace.ops.select(pl.col("node", "op", "phase").gather(buffers["op_id"]))
-    return (
-        buffers.hstack(makers)
-        .join(shapes, on="id", how="left")
-        .sort(-pl.col("bytes"), "label", "id")
-        .with_columns(pl.col("alloc_ns", "free_ns") - start_ns)
-        .select("bytes", *(name for name in Holder.__annotations__ if name != "bytes"))
-    )
-
-
-def place(trace: Trace, op_id: int | None) -> Place | None:
-    if op_id is None:
-        return None
-    return cast(Place, trace.ops.select(list(Place.__annotations__)).row(op_id, named=True))
-
-
-def groups(held: pl.DataFrame, column: str) -> list[Group]:
-    sums = held.group_by(name=column).agg(pl.col("bytes").sum(), count=pl.len())
-    return cast(list[Group], sums.sort(-pl.col("bytes"), "name").to_dicts())
 
 
 def _allocator(trace: Trace, levels: pl.DataFrame, peak: dict[str, Any]) -> Allocator:

@@ -5,6 +5,8 @@ from typing import Any, TypedDict, cast
 import polars as pl
 
 from stepstats.analysis import devices, memory, top
+from stepstats.analysis.failure import Failure
+from stepstats.analysis.holders import Group, Holder, Place
 from stepstats.trace.model import Trace
 
 MODULE_ROWS = 8
@@ -27,10 +29,10 @@ class Peak(TypedDict):
     step: int
     peak_bytes: int
     baseline_bytes: int | None
-    peak_op: memory.Place | None
+    peak_op: Place | None
     inferred: list[str]
-    by_category: list[memory.Group]
-    largest_holders: list[memory.Holder]
+    by_category: list[Group]
+    largest_holders: list[Holder]
 
 
 class Summary(TypedDict):
@@ -46,6 +48,7 @@ class Summary(TypedDict):
     modules: list[Cost]
     top_ops: list[Cost]
     peaks: list[Peak]
+    out_of_memory: list[Failure]
     findings: list[Any]
     warnings: list[str]
 
@@ -57,6 +60,7 @@ def summary(trace: Trace) -> Summary:
     work = top.work_ns(trace)
     # Ranks run side by side, so a step takes as long as it does on the slowest.
     walls = devices.step_walls(trace).group_by("step").agg(pl.col("wall_ns").max())
+    held = memory.memory(trace)
     named = ops["module"].is_not_null().any()
 
     def ranked(names: pl.Series, merge_repeats: bool = False) -> list[Cost]:
@@ -77,7 +81,8 @@ def summary(trace: Trace) -> Summary:
         "phases": ranked(ops["phase"].fill_null("other")),
         "modules": ranked(top.module_names(ops), merge_repeats=True) if named else [],
         "top_ops": ranked(ops["op"].gather(costs["owner"])),
-        "peaks": [_peak(allocator) for allocator in memory.memory(trace)["allocators"]],
+        "peaks": [_peak(allocator) for allocator in held["allocators"]],
+        "out_of_memory": held["out_of_memory"],
         "findings": [],
         "warnings": list(trace.warnings),
     }

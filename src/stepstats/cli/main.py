@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(context_settings=record.SETTINGS)(record.record)
+app.command(cls=record.Command)(record.record)
 for command in (questions.summary, questions.top, questions.memory, files.convert):
     app.command()(command)
 

@@ -5,6 +5,7 @@ The recorder and the reader of PyTorch's own files both come through here, so th
 
 import polars as pl
 
+from stepstats.formats import pytorch_flops
 from stepstats.trace import intervals
 from stepstats.trace.schema import is_device_work, is_host
 
@@ -24,6 +25,10 @@ EVENT_COLUMNS = {
     "sequence": pl.Int64(),
     "thread": pl.Int64(),
     "forward_thread": pl.Int64(),
+    # JSON lists with an entry per argument: Kineto's Input Dims, Input type and Concrete Inputs.
+    "input_shapes": pl.String(),
+    "input_types": pl.String(),
+    "input_values": pl.String(),
 }
 
 _KINDS = {
@@ -61,7 +66,8 @@ def kind(category: pl.Expr, name: pl.Expr) -> pl.Expr:
 
 
 def to_ops(events: pl.DataFrame) -> pl.DataFrame:
-    """Add `id`, `parent`, `placement`, `phase` and `node`, keeping the order of rows.
+    """Add `id`, `parent`, `placement`, `phase`, `node`, FLOPs and `forward` (a backward op's
+    forward op), keeping the order of rows.
 
     Besides EVENT_COLUMNS, `events` has `step`, and the `module` and `line` that Python was in
     when each ran. Backward ops get those of their forward op instead.
@@ -73,8 +79,10 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     ops = ops.with_columns(
         _in_forward(ops, name, backward_root, forward) for name in ("module", "line")
     )
-    ops = ops.with_columns(phase=_phases(ops, backward_root, forward), placement=_placements(ops))
-    return ops.with_columns(node=_node_names(ops))
+    ops = ops.with_columns(
+        phase=_phases(ops, backward_root, forward), placement=_placements(ops), forward=forward
+    )
+    return pytorch_flops.with_flops(ops.with_columns(node=_node_names(ops)))
 
 
 def allocating_ops(ops: pl.DataFrame, op_id: pl.Series) -> pl.Series:

@@ -75,9 +75,9 @@ class Steps:
             if not self._finish_if_done():
                 self.recorder._begin()
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         if self.recorder and self.recorder._in_step:
-            self.recorder._abandon()
+            self.recorder._abandon(error)
 
     def _has_nothing_to_lose(self) -> bool:
         """A module call or two, as in an export, do not make a script a PyTorch one."""

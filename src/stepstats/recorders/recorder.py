@@ -1,5 +1,6 @@
 """The Recorder: counts steps, applies the switches and saves, for every runtime."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,16 +9,20 @@ from typing import Any, TypeVar, cast
 
 import polars as pl
 
+from stepstats.analysis.failure import failures
 from stepstats.errors import StepstatsError
 from stepstats.formats.runmetadata import details, write
 from stepstats.messages import ExecutorOpts, RunMetadata
-from stepstats.recorders import runtimes
+from stepstats.recorders import runtimes, shortage
 from stepstats.recorders.capture import Call, Capture, Captured
 from stepstats.recorders.faults import faults_as_warnings, warn
 from stepstats.recorders.folder import Folder, rank_and_world_size
-from stepstats.trace.model import with_key
+from stepstats.trace.model import Trace, with_key
+from stepstats.views.failure import report
 
 T = TypeVar("T")
+# As `skip`: every step is only watched, and `_keep_latest` saves the last.
+WHOLE_RUN = 2**62
 
 
 class Recorder:
@@ -51,6 +56,12 @@ class Recorder:
         self._steps_seen = 0
         self._saved: list[Path] = []
         self._payload: bytes | None = None
+        self._reserve = shortage.Reserve()
+        self._ran_out = False
+        # Under `record --until-oom`: the last step that finished, not yet collected.
+        self._latest: Capture | None = None
+        if self._opts.report_tensor_allocations_upon_oom:
+            shortage.rehearse()
 
     @property
     def run_metadata(self) -> RunMetadata | None:
@@ -85,36 +96,68 @@ class Recorder:
         self._begin(call)
         try:
             yield self._capture
-        except BaseException:
-            self._abandon()
+        except BaseException as error:
+            self._abandon(error)
             raise
         self._end()
 
     def _begin(self, call: Call | None = None) -> None:
         self._in_step = True
-        if self._steps_seen >= self._skip:
-            with faults_as_warnings(f"step {self._steps_seen} is not recorded"):
-                capture = self._captures.for_call(call)
-                capture.start(call)
-                self._capture = capture
+        warm_up = self._steps_seen < self._skip
+        if warm_up and not self._opts.report_tensor_allocations_upon_oom:
+            return
+        with faults_as_warnings(f"step {self._steps_seen} is not recorded"):
+            if self._opts.report_tensor_allocations_upon_oom:
+                self._reserve.take()
+            capture = self._captures.for_call(call)
+            capture.warm_up = warm_up
+            capture.start(call)
+            self._capture = capture
 
     def _end(self) -> None:
         step = self._steps_seen
         self._steps_seen += 1
+        self._latest = None
+        self._reserve.release()
         with faults_as_warnings(f"step {step} is not recorded"):
-            if capture := self._stop():
+            capture = self._stop()
+            if capture and not capture.warm_up:
                 self._keep(capture.collect(), step)
+            elif capture and capture.collects_late and self._skip == WHOLE_RUN:
+                self._latest = copy.copy(capture)
 
-    def _abandon(self) -> None:
-        """End a step that did not finish. It is not counted."""
-        with faults_as_warnings("the profiler did not stop cleanly"):
+    def _abandon(self, error: BaseException | None = None) -> None:
+        """End a step that did not finish. It is kept only if memory ran out."""
+        self._reserve.release()
+        capture = self._capture
+        with faults_as_warnings("the step that failed is not recorded"), shortage.limits_lifted():
             self._stop()
+            wanted = self._opts.report_tensor_allocations_upon_oom
+            if wanted and capture and error and capture.is_out_of_memory(error):
+                self._latest, self._ran_out = None, True
+                self._report(capture.out_of_memory(error), error)
+
+    def _keep_latest(self) -> None:
+        with faults_as_warnings("the last step is not recorded"):
+            if self._latest:
+                self._keep(self._latest.collect(), self._steps_seen - 1)
 
     def _stop(self) -> Capture | None:
         capture, self._capture, self._in_step = self._capture, None, False
         if capture:
             capture.stop()
         return capture
+
+    def _report(self, trace: Trace, error: BaseException) -> None:
+        # The note comes first: saving takes more memory, and may fail.
+        (failure,) = failures(trace)
+        failure["step"] = self._steps_seen
+        error.add_note("\n".join([*report(failure), *trace.warnings]))
+        self._keep(Captured(trace), self._steps_seen)
+        if self._folder:
+            error.add_note(f"The step is saved. See more with: stepstats memory {self._saved[-1]}")
+            # A retry must not write over it.
+            self._steps_seen += 1
 
     def _keep(self, captured: Captured, step: int) -> None:
         rank, _ = rank_and_world_size()

@@ -42,7 +42,7 @@ def run(script: str, arguments: list[str], as_module: bool, steps: Steps) -> int
         print(request.code, file=sys.stderr)
         return 1
     except BaseException as error:
-        steps.close()
+        steps.close(error)
         _print_as_python_would(error)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     steps.close()
@@ -63,6 +63,13 @@ def _print_as_python_would(error: BaseException) -> None:
     sys.excepthook(type(error), error.with_traceback(trace), trace)
 
 
+def _rehearse() -> None:
+    """Load what a report needs now, before the script has used the memory up."""
+    from stepstats.recorders import shortage
+
+    shortage.rehearse()
+
+
 def _hook_runtimes(steps: Steps) -> None:
     watcher = ImportWatcher()
 
@@ -73,11 +80,13 @@ def _hook_runtimes(steps: Steps) -> None:
             from stepstats.recorders.pytorch.boundaries import Boundaries
 
             watcher.around("torch._dynamo", Boundaries(steps).out_of_sight)
+            _rehearse()
 
     def hooked(runtime: str) -> Iterator[None]:
         yield
         with faults_as_warnings(f"{runtime} steps are not recorded"):
             import_module(f"stepstats.recorders.{runtime}.boundaries").hook(steps)
+            _rehearse()
 
     watcher.around("torch", pytorch)
     for module, runtime in (("tensorflow", "tensorflow"), ("onnxruntime", "onnx"), ("jax", "jax")):

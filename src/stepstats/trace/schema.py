@@ -132,3 +132,13 @@ def conform(table: str, rows: pl.DataFrame | None = None) -> pl.DataFrame:
 def device_kind(device: str) -> str:
     """'gpu' for 'GPU:0' or '/job:worker/task:1/GPU:0'."""
     return device.rsplit("/", 1)[-1].split(":")[0].lower()
+
+
+def full_device_name(device: str, rank: int = 0) -> str:
+    """The name that TensorFlow gives to one of our devices."""
+    task, _, name = device.rpartition("/")
+    if not task:
+        task = f"/job:localhost/task:{rank}"
+    if "/replica:" not in task:
+        task = task.replace("/task:", "/replica:0/task:")
+    return f"{task}/device:{name}"

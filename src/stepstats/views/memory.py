@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from stepstats.analysis.memory import Allocator, Group, Holder, Memory, Place
+from stepstats.analysis.holders import Group, Holder
+from stepstats.analysis.memory import Allocator, Memory
 from stepstats.analysis.summary import Peak
 from stepstats.trace import units
+from stepstats.views.failure import describe, report
 from stepstats.views.text import Screen, bar
 
 CHART_ROWS = 5
@@ -17,7 +19,10 @@ _BLOCKS = " ▁▂▃▄▅▆▇█"
 
 def show(screen: Screen, answer: Memory) -> None:
     several_ranks = len({allocator["rank"] for allocator in answer["allocators"]}) > 1
-    if not answer["allocators"]:
+    for failure in answer["out_of_memory"]:
+        screen.blank()
+        screen.lines += map(Text, report(failure))
+    if not answer["allocators"] and not answer["out_of_memory"]:
         screen.say("No memory was recorded.")
     for allocator in answer["allocators"]:
         show_peak(screen, allocator, several_ranks)
@@ -49,12 +54,6 @@ def show_peak(screen: Screen, peak: Allocator | Peak, with_rank: bool) -> None:
         before = f"{estimate}{units.size(peak['baseline_bytes'])} was held before the step."
     reached = f" Reached in {describe(peak['peak_op'])}." if peak["peak_op"] else ""
     screen.say(before + reached)
-
-
-def describe(place: Place) -> str:
-    scope = place["module"] or (place["node"] if not place["line"] else None)
-    details = [place["phase"], scope if scope != place["op"] else None, place["line"]]
-    return f"{place['op']} ({', '.join(detail for detail in details if detail)})"
 
 
 def show_groups(

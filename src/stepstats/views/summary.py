@@ -3,12 +3,16 @@
 from stepstats.analysis.summary import Cost, Summary
 from stepstats.trace import units
 from stepstats.views import memory
+from stepstats.views.failure import headline
 from stepstats.views.text import Screen, bar
 
 MAX_DEVICE_ROWS = 8
+MIN_MODULE_ROWS = 4
 
 
 def show(screen: Screen, answer: Summary) -> None:
+    for failure in answer["out_of_memory"][:1]:
+        screen.say(f"{headline(failure)} `stepstats memory` has the report.", "bold red")
     if answer["wall_ns"] is not None:
         _time(screen, answer, answer["wall_ns"])
     if answer["peaks"]:
@@ -43,9 +47,11 @@ def _time(screen: Screen, answer: Summary, wall_ns: int) -> None:
         share = cost["time_ns"] / whole_ns
         return [cost["name"], *times, units.share(share, 1), bar(share)]
 
-    title = "<Module" if answer["modules"] else "<Op"
-    costs = answer["modules"] or answer["top_ops"]
-    screen.table([title, "Forward", "Backward", "Per step", "Share", ""], [row(c) for c in costs])
+    figures = ["Forward", "Backward", "Per step", "Share", ""]
+    screen.table(["<Module", *figures], [row(cost) for cost in answer["modules"]])
+    # A compiled or functional model has too few modules to say much.
+    if len(answer["modules"]) < MIN_MODULE_ROWS:
+        screen.table(["<Op", *figures], [row(cost) for cost in answer["top_ops"]])
 
 
 def _memory(screen: Screen, answer: Summary) -> None:

@@ -1,28 +1,35 @@
 """Recording a PyTorch step: the profiler, the census and the frames, joined into a Trace."""
 
 import os
+import re
 import threading
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import polars as pl
+import torch
 
-from stepstats.formats import pytorch_ops
+from stepstats.formats import pytorch_memory, pytorch_ops
 from stepstats.recorders.capture import Call, Capture, Captured
 from stepstats.recorders.faults import faults_as_warnings
-from stepstats.recorders.pytorch import buffers, dataflow, internals, names
+from stepstats.recorders.pytorch import buffers, compiled, dataflow, internals, names
 from stepstats.recorders.pytorch.census import SIGHTING_COLUMNS, Census
 from stepstats.recorders.pytorch.frames import Frames
-from stepstats.trace.model import make_trace
+from stepstats.trace.model import Trace, make_trace
 from stepstats.trace.schema import is_host
 
 _SKEW_NS = 1000
+_SHORTAGE = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc")
+_REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
+_UNIT_BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _DISPLACED = "a debugger or tracer started during the step, so it has no modules or lines"
 
 
 class TorchCapture(Capture):
+    collects_late = True
+
     def start(self, call: Call | None) -> None:
-        self._profiler = internals.Profiler()
+        self._profiler = internals.Profiler(with_kernels=not self.warm_up)
         self._census = census = Census()
         self._frames = Frames(census)
         self._lane = f"thread {threading.get_native_id()}"
@@ -49,6 +56,22 @@ class TorchCapture(Capture):
         self._undo.close()
 
     def collect(self) -> Captured:
+        trace, ops = self._trace(None)
+        captured = Captured(trace)
+        if self.opts.record_partition_graphs:
+            with faults_as_warnings("the graphs of compiled code are not recorded"):
+                captured.message.function_graphs.extend(compiled.function_graphs(ops))
+        return captured
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # On the CPU it is a plain RuntimeError.
+        told = isinstance(error, RuntimeError) and bool(_SHORTAGE.search(str(error)))
+        return told or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+    def out_of_memory(self, error: BaseException) -> Trace:
+        return self._trace(error)[0]
+
+    def _trace(self, error: BaseException | None) -> tuple[Trace, pl.DataFrame]:
         events, census, frames = self._profiler.events(), self._census, self._frames
         existing = [module for ref in census.modules if (module := ref()) is not None]
         module_names, parameters = names.name_modules(
@@ -77,8 +100,9 @@ class TorchCapture(Capture):
             allocators=allocators,
             tensors=tensors,
             edges=edges,
+            failures=_failure(error, events.shortage, ops) if error else pl.DataFrame(),
         )
-        return Captured(trace)
+        return trace, ops
 
     def _placed_in_source(self, events: pl.DataFrame, module_names: dict[int, str]) -> pl.DataFrame:
         """Add the `module` and `line` that Python was in."""
@@ -91,6 +115,32 @@ class TorchCapture(Capture):
         return events.with_columns(
             pl.when(followed).then(name).alias(name) for name in ("module", "line")
         ).sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
+
+
+def _failure(
+    error: BaseException, shortage: tuple[int | None, int] | None, ops: pl.DataFrame
+) -> pl.DataFrame:
+    message = str(error)
+    request, gpu = _REQUEST.search(message), re.search(r"\bGPU (\d+)", message)
+    device = (
+        f"GPU:{gpu[1] if gpu else torch.cuda.current_device()}"
+        if gpu or "CUDA" in message
+        else "CPU:0"
+    )
+    number, time_ns = shortage or (None, None)
+    inner = ops.filter(
+        pl.col("kind").is_in(["op", "range"]), pl.col("external_id").eq_missing(number)
+    )["id"]
+    row = {
+        "device": device,
+        "requested_bytes": round(float(request[1]) * _UNIT_BYTES[request[2]]) if request else None,
+        "op_id": next(iter(pytorch_ops.allocating_ops(ops, inner)), None),
+        "time_ns": time_ns,
+        "message": message,
+    }
+    return pl.DataFrame([row]).with_columns(
+        allocator=pytorch_memory.allocator_name(pl.col("device"))
+    )
 
 
 _running: dict[int, TorchCapture] = {}

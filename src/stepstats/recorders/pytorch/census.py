@@ -48,7 +48,7 @@ class Census:
     """Holds no reference that would keep a tensor alive."""
 
     def __init__(self) -> None:
-        found = _instances(torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+        found = instances(torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
         modules = [item for item in found if isinstance(item, torch.nn.Module)]
         optimizers = [item for item in found if isinstance(item, torch.optim.Optimizer)]
         tensors = [item for item in found if isinstance(item, torch.Tensor)]
@@ -147,7 +147,7 @@ def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
     return [item for reference in references if (item := reference()) is not None]
 
 
-def _instances(*bases: type) -> list[Any]:
+def instances(*bases: type) -> list[Any]:
     # Matching on exact types stays in C, and never wakes a lazy proxy as isinstance would.
     types, pending = set(), list(bases)
     while pending:

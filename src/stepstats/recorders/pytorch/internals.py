@@ -1,6 +1,7 @@
 """Every private PyTorch call that the recorder makes, behind one version check."""
 
 import ctypes
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +21,7 @@ from torch._C._profiler import (
 )
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import pytorch_memory, pytorch_ops
+from stepstats.formats import pytorch_flops, pytorch_memory, pytorch_ops
 
 OLDEST_VERSION = "2.13"
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,16 +45,18 @@ _INPUT_COLUMNS = {
 class Events:
     """`external_id` is an op's number in all three tables."""
 
-    # pytorch_ops.EVENT_COLUMNS and input_shapes
+    # pytorch_ops.EVENT_COLUMNS
     ops: pl.DataFrame
     # _INPUT_COLUMNS
     inputs: pl.DataFrame
     # pytorch_memory.EVENT_COLUMNS
     memory: pl.DataFrame
+    # The op and time of the last allocation that failed.
+    shortage: tuple[int | None, int] | None
 
 
 class Profiler:
-    def __init__(self) -> None:
+    def __init__(self, with_kernels: bool) -> None:
         if torch.__version__ < OLDEST_VERSION:
             raise StepstatsError(
                 f"recording needs PyTorch {OLDEST_VERSION} or later, not {torch.__version__}"
@@ -64,7 +67,7 @@ class Profiler:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         self._profile = torch.autograd.profiler.profile(
             use_kineto=True,
-            use_device="cuda" if torch.cuda.is_available() else None,
+            use_device="cuda" if with_kernels and torch.cuda.is_available() else None,
             record_shapes=True,
             profile_memory=True,
             # Not profile_all_threads: it reports no allocations, and can crash when it stops.
@@ -95,15 +98,16 @@ class Profiler:
     def events(self) -> Events:
         # Both loops are over C++ objects, which offer no columns.
         results: Any = self._profile.kineto_results
-        inputs, memory, shapes = _walk(results.experimental_event_tree())
+        inputs, memory, shapes, shortage = _walk(results.experimental_event_tree())
         rows = []
         for event in results.events():
-            category, number = event.activity_type(), event.correlation_id()
+            name, category, number = event.name(), event.activity_type(), event.correlation_id()
+            counted = name in pytorch_flops.FORMULAS
             is_op = category in ("cpu_op", "user_annotation")
             on_host = event.device_type() == torch._C._autograd.DeviceType.CPU
             rows.append(
                 (
-                    event.name(),
+                    name,
                     category,
                     "CPU:0" if on_host else f"GPU:{event.device_index()}",
                     f"{'thread' if on_host else 'stream'} {event.device_resource_id()}",
@@ -115,15 +119,16 @@ class Profiler:
                     event.start_thread_id(),
                     event.fwd_thread_id(),
                     shapes.get(number) if is_op else None,
+                    json.dumps(event.dtypes()) if counted else None,
+                    json.dumps(list(map(str, event.concrete_inputs()))) if counted else None,
                 )
             )
-        columns = {**pytorch_ops.EVENT_COLUMNS, "input_shapes": pl.String()}
         ops = (
-            pl.DataFrame(rows, schema=columns, orient="row")
+            pl.DataFrame(rows, schema=pytorch_ops.EVENT_COLUMNS, orient="row")
             .with_columns(kind=pytorch_ops.kind(pl.col("kind"), pl.col("op")))
             .filter(pl.col("kind").is_not_null(), pl.col("duration_ns") >= 0)
         )
-        return Events(ops, inputs, memory)
+        return Events(ops, inputs, memory, shortage)
 
 
 def device_name(device: torch.device) -> str:
@@ -184,8 +189,8 @@ def _written_arguments(op: str, overload: str) -> frozenset[int]:
     )
 
 
-def _walk(roots: list[Any]) -> tuple[pl.DataFrame, pl.DataFrame, dict[int, str]]:
-    inputs, memory, shapes = [], [], {}
+def _walk(roots: list[Any]) -> tuple[pl.DataFrame, pl.DataFrame, dict[int, str], Any]:
+    inputs, memory, shapes, shortage = [], [], {}, None
     device_of, dtype_of = cache(device_name), cache(dtype_name)
     stack = [(event, None) for event in reversed(roots)]
     while stack:
@@ -211,9 +216,12 @@ def _walk(roots: list[Any]) -> tuple[pl.DataFrame, pl.DataFrame, dict[int, str]]
                         inputs.append((*where, dtype_of(tensor.dtype), position in written))
             if dims:
                 shapes[number] = str(dims)
+        elif event.name == "[OutOfMemory]":
+            shortage = (number, event.start_time_ns)
         stack.extend((child, number) for child in reversed(event.children))
     return (
         pl.DataFrame(inputs, schema=_INPUT_COLUMNS, orient="row"),
         pl.DataFrame(memory, schema=pytorch_memory.EVENT_COLUMNS, orient="row"),
         shapes,
+        shortage,
     )

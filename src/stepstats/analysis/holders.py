@@ -1,0 +1,81 @@
+"""The buffers that hold an allocator's memory at one moment."""
+
+from typing import Any, TypedDict, cast
+
+import polars as pl
+
+from stepstats.trace import lifetimes
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import ALLOCATOR_KEY
+
+
+class Place(TypedDict):
+    """An op, and where in the model it is."""
+
+    node: str | None
+    op: str | None
+    module: str | None
+    line: str | None
+    phase: str | None
+
+
+class Holder(Place):
+    bytes: int
+    category: str | None
+    label: str | None
+    dtype: str | None
+    shape: list[int] | None
+    alloc_ns: int | None
+    free_ns: int | None
+
+
+class Group(TypedDict):
+    name: str | None
+    bytes: int
+    count: int
+
+
+def in_allocator(key: dict[str, Any]) -> pl.Expr:
+    return pl.all_horizontal(pl.col(name).eq_missing(key[name]) for name in ALLOCATOR_KEY)
+
+
+def live_after(order: int | None) -> pl.Expr:
+    """The buffers that are held just after an event, or for None as the step begins."""
+    if order is None:
+        return lifetimes.held_before
+    return (pl.col("alloc_order") <= order).fill_null(True) & (
+        pl.col("free_order") > order
+    ).fill_null(True)
+
+
+def live_at(time_ns: int | None) -> pl.Expr:
+    """The buffers that are held at a time, or for None as the step ends."""
+    if time_ns is None:
+        return pl.col("free_ns").is_null()
+    made = (pl.col("alloc_ns") <= time_ns).fill_null(True)
+    return made & (pl.col("free_ns") > time_ns).fill_null(True)
+
+
+def holders(trace: Trace, buffers: pl.DataFrame, start_ns: int) -> pl.DataFrame:
+    """Rows of `allocations` as Holders, largest first."""
+    shapes = trace.tensors.filter(pl.col("allocation").is_in(buffers["id"].implode()))
+    shapes = shapes.unique("allocation", keep="first").select("dtype", "shape", id="allocation")
+    makers = trace.ops.select(pl.col("node", "op", "phase").gather(buffers["op_id"]))
+    return (
+        buffers.hstack(makers)
+        .join(shapes, on="id", how="left")
+        .sort(-pl.col("bytes"), "label", "id")
+        .with_columns(pl.col("alloc_ns", "free_ns") - start_ns)
+        .select("bytes", *(name for name in Holder.__annotations__ if name != "bytes"))
+    )
+
+
+def place(trace: Trace, op_id: int | None) -> Place | None:
+    if op_id is None:
+        return None
+    return cast(Place, trace.ops.select(list(Place.__annotations__)).row(op_id, named=True))
+
+
+def groups(held: pl.DataFrame, column: str) -> list[Group]:
+    sums = held.group_by(name=column).agg(pl.col("bytes").sum(), count=pl.len())
+    return cast(list[Group], sums.sort(-pl.col("bytes"), "name").to_dicts())
