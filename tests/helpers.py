@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from stepstats.cli.main import app
+from stepstats.errors import RecordingWarning
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -23,6 +26,14 @@ def expected(folder=""):
         return {}
     entries = json.loads((SHARED / "expected.json").read_text())
     return {name: entry for name, entry in entries.items() if name.startswith(folder)}
+
+
+@contextmanager
+def no_recording_warning():
+    """A recorder survives an "error" filter on purpose, so the warnings are collected instead."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    assert not [str(w.message) for w in caught if w.category is RecordingWarning]
 
 
 def stepstats_process(*arguments, **options):

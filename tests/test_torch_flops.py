@@ -17,7 +17,8 @@ def counted(tmp_path, step):
     with FlopCounterMode(display=False) as counter:
         step()
     theirs = {
-        str(op).replace(".", "::"): n for op, n in counter.get_flop_counts()["Global"].items()
+        str(op).replace(".", "::"): n
+        for op, n in counter.get_flop_counts().get("Global", {}).items()
     }
     stepstats.Recorder(tmp_path).run(step)
     rows = answer("top", tmp_path)["rows"]

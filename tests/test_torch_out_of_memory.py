@@ -30,7 +30,8 @@ ROWS_OF_16_MIB = 16384
 def test_a_warm_up_step_gets_the_report_and_is_saved(tmp_path):
     script = f"""
 import stepstats
-recorder = stepstats.Recorder("run", stepstats.ExecutorOpts(report_tensor_allocations_upon_oom=True), skip=2)
+opts = stepstats.ExecutorOpts(report_tensor_allocations_upon_oom=True)
+recorder = stepstats.Recorder("run", opts, skip=2)
 cap()
 try:
     recorder.run(step, {ROWS_OF_16_MIB})
@@ -42,10 +43,8 @@ except RuntimeError as error:
     command = [sys.executable, "train.py"]
     note = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     lines = note.splitlines()
-    assert (
-        lines[0]
-        == "Current usage from device: /job:localhost/replica:0/task:0/device:CPU:0, allocator: cpu"
-    )
+    device = "/job:localhost/replica:0/task:0/device:CPU:0"
+    assert lines[0] == f"Current usage from device: {device}, allocator: cpu"
     assert lines[2] == "  16.00MiB from 0/tanh (activation, 0, train.py:9)"
     assert re.search(r"^  Remaining \d+ nodes with ", note, re.MULTILINE)
     assert "on a request for 16.0 MiB, in aten::tanh (forward, " in note

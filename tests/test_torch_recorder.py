@@ -3,12 +3,12 @@
 import inspect
 import json
 import sys
-import warnings
 
 import polars as pl
 import pytest
 import torch
 import torch_models
+from helpers import no_recording_warning
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -17,7 +17,7 @@ from stepstats.recorders.pytorch import capture, frames
 
 
 def record(tmp_path, function, *args):
-    with warnings.catch_warnings(action="error", category=stepstats.RecordingWarning):
+    with no_recording_warning():
         stepstats.Recorder(tmp_path).run(function, *args)
     return stepstats.load(tmp_path)
 
