@@ -47,7 +47,12 @@ def to_tables(
         maintain_order="left",
     )
     allocations = _categorised(conform("allocations", allocations), ops, edges)
-    return dict(allocations=allocations, allocators=allocators, tensors=tensors, edges=edges)
+    return {
+        "allocations": allocations,
+        "allocators": allocators,
+        "tensors": tensors,
+        "edges": edges,
+    }
 
 
 def _paired(records: pl.DataFrame) -> pl.DataFrame:

@@ -4,11 +4,11 @@ import polars as pl
 
 from stepstats.messages import DataType
 
-_RENAMED = {"float": "float32", "double": "float64", "half": "float16"}
+RENAMED = {"float": "float32", "double": "float64", "half": "float16"}
 
 # Reference types (_REF) read as their plain type.
 NAMES: dict[int, str] = {
-    number: _RENAMED.get(name, name)
+    number: RENAMED.get(name, name)
     for enum_name, number in DataType.items()
     if (name := enum_name.removeprefix("DT_").removesuffix("_REF").lower()) != "invalid"
 }

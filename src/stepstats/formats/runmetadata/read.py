@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.formats import tensorflow_flops
 from stepstats.formats.runmetadata import buffers, details, encodings, executions, records
 from stepstats.formats.source import Source
 from stepstats.messages import GraphDef
@@ -40,5 +41,10 @@ def _from_frame(frame: RunMetadataFrame, warnings: list[str]) -> Trace:
         rows.join(op_of_record, on="record", maintain_order="left")
         for rows in (decoded.memory, decoded.outputs)
     )
-    trace = make_trace(FORMAT, warnings, ops=ops, **buffers.to_tables(ops, edges, memory, outputs))
+    tables = buffers.to_tables(ops, edges, memory, outputs)
+    with_equations = (graph for graph in frame.partition_graphs if b"Einsum" in graph)
+    ops = tensorflow_flops.with_flops(
+        ops, edges, tables["tensors"], map(GraphDef.FromString, with_equations)
+    )
+    trace = make_trace(FORMAT, warnings, ops=ops, **tables)
     return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))
