@@ -1,0 +1,106 @@
+"""The kernels that a step ran, from the events of TensorFlow's profiler."""
+
+import polars as pl
+
+from stepstats.formats.xspace.planes import Planes
+from stepstats.trace import intervals
+from stepstats.trace.schema import Flag, Int, Text, end_ns
+
+# The event that the recorder puts on the calling thread.
+MARK = "stepstats step"
+# Events that show XLA's compiler at work.
+COMPILING = r"^(?:XlaCompil|CpuCompiler|HloPass)"
+
+SCHEMA = {
+    **dict.fromkeys(["id", "parent", "start_ns", "duration_ns", "end_ns"], Int),
+    **dict.fromkeys(["kernel", "op", "lane"], Text),
+    "is_xla": Flag,
+}
+
+_name = pl.col("name")
+_COLUMNS = ["kernel", "op", "lane", "line_id", "start_ns", "duration_ns", "run", "is_xla"]
+
+
+def kernels(planes: Planes) -> pl.DataFrame:
+    """A table of SCHEMA, where `id` and `parent` are row numbers.
+
+    A kernel has a parent if it ran inside another, or in a function that another called. What
+    other threads of the program set going, such as a dataset's prefetching, is left out.
+    """
+    events = planes.with_stats("id", "step_id", "hlo_op").with_columns(
+        pl.col("id", "step_id").cast(pl.Int64),
+        lane=pl.col("line"),
+        async_name=_stat(planes, "name"),
+        async_op=_stat(planes, "kernel_type"),
+    )
+    events = events.filter(pl.col("plane") == "/host:CPU")
+    caller = events.filter(_name == MARK)["line_id"][0]
+
+    def inside(rows: pl.DataFrame, spans: pl.DataFrame) -> pl.Series:
+        """The `id` of the innermost span that each row begins in, on the same thread."""
+        return intervals.enclosing(rows.select("line_id", time_ns="start_ns"), spans, ["line_id"])
+
+    # Each run of a function has an id, which the executor repeats whenever it works on it.
+    turns = events.filter(_name == "ExecutorState::Process")
+    is_xla = pl.col("hlo_op").is_not_null()
+    plain = events.filter(is_xla | _name.str.contains(r"^[^:\s]+:[^:\s]+$")).with_columns(
+        kernel=_name.str.replace(":.*", ""),
+        op=pl.when(is_xla)
+        .then(_name.str.replace(r"(\.\d+|\.clone)+$", ""))
+        .otherwise(_name.str.replace(".*:", "")),
+        is_xla=is_xla,
+    )
+    plain = plain.with_columns(run=inside(plain, turns)).select(_COLUMNS)
+    # A kernel that returns at once, and ends later on any thread, has an event for each end.
+    key = ["step_id", "async_name", "turn"]
+    begun, done = (
+        events.filter(_name == f"ExecutorState::ProcessAsync::{end}")
+        .sort("start_ns")
+        .with_columns(turn=pl.int_range(pl.len()).over(key[:2]))
+        for end in ("Start", "Done")
+    )
+    waited = (
+        begun.filter(~pl.col("async_op").str.contains(r"^_(Host)?Recv$"))
+        .join(done.select(*key, done_ns="start_ns"), on=key)
+        .with_columns(kernel="async_name", op="async_op", run="step_id", is_xla=False)
+    )
+    rows = pl.concat([plain, waited.select(_COLUMNS)]).with_columns(id=pl.int_range(pl.len()))
+
+    runs = events.filter(_name == "FunctionRun").sort("start_ns").unique("id", keep="first")
+    runs = runs.select(
+        run="id", owner=inside(runs, rows), is_callers=pl.col("line_id") == caller
+    ).drop_nulls("run")
+    rows = rows.with_columns(around=intervals.nest(rows, ["line_id"]))
+    whole_ns = (waited["done_ns"] - waited["start_ns"]).clip(lower_bound=0)
+    rows = rows.join(runs, on="run", how="left", maintain_order="left").with_columns(
+        duration_ns=pl.concat([plain["duration_ns"], whole_ns]),
+        parent=pl.coalesce("owner", "around"),
+    )
+    # XLA's threads say nothing of their caller.
+    launches = rows.filter(pl.col("op").str.contains("Xla|^__|PartitionedCall"), ~pl.col("is_xla"))
+    launch = intervals.enclosing(
+        rows.select(time_ns="start_ns", everywhere=0),
+        launches.with_columns(everywhere=0),
+        ["everywhere"],
+    )
+    rows = rows.with_columns(pl.col("parent").fill_null(pl.when("is_xla").then(launch)))
+
+    is_top = pl.col("parent").is_null()
+    is_ours = pl.col("is_callers").fill_null(pl.col("line_id") == caller)
+    top = intervals.nearest(rows["parent"], rows.select(is_top).to_series())
+    rows = keep(rows, rows.select(is_ours).to_series().gather(top))
+    return rows.with_columns(end_ns).select(list(SCHEMA))
+
+
+def keep(rows: pl.DataFrame, wanted: pl.Series) -> pl.DataFrame:
+    """Filter rows, and renumber `id` and `parent`."""
+    wanted = wanted.fill_null(False)
+    new_id = pl.select(pl.when(wanted).then(wanted.cast(pl.Int64).cum_sum() - 1)).to_series()
+    return rows.with_columns(id=new_id, parent=new_id.gather(rows["parent"])).filter(wanted)
+
+
+def _stat(planes: Planes, name: str) -> pl.Series:
+    """A text stat, which may share its name with a column of the events."""
+    found = planes.stats.filter(_name == name)
+    empty = pl.Series(dtype=pl.String).extend_constant(None, len(planes.events))
+    return empty.scatter(found["event"], found["text"])

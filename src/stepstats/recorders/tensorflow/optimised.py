@@ -1,0 +1,108 @@
+"""The graph that TensorFlow runs for a call of a function, with its shapes and source lines."""
+
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, execute, executor
+from tensorflow.python.grappler.item import Item
+
+from stepstats.recorders.tensorflow.calls import Dispatch, known_shape, users_line
+
+Output = tuple[int, tuple[int, ...] | None]
+
+
+@dataclass
+class Optimised:
+    """`graphs` is TensorFlow's own FunctionGraphs. The rest is by node name."""
+
+    graphs: Any
+    outputs: dict[str, list[Output]]
+    lines: dict[str, str | None]
+
+
+def is_compiled(call: Dispatch) -> bool:
+    """Whether XLA runs the function in place of TensorFlow's executor."""
+    attrs = call.function.cached_definition.attr
+    devices = [context.context().device_name, *(value.device for value in call.inputs)]
+    if any("XLA_" in device or "TPU" in device for device in devices):
+        return True
+    return "_XlaMustCompile" in attrs and bool(attrs["_XlaMustCompile"].b)
+
+
+def optimised(call: Dispatch) -> Optimised:
+    """Have TensorFlow optimise the function again, without running it.
+
+    It hands over graphs only while it prepares a function, which it does once for each kind of
+    executor. Asked for a kind that does not exist, it does all that and then refuses to run.
+    """
+    if is_compiled(call):
+        raise ValueError("XLA needs no executor, and would run the function a second time")
+    runtime = context.context()
+    attrs = runtime.function_call_options.as_attrs() | {"executor_type": uuid.uuid4().hex}
+    runtime.enable_graph_collection()
+    try:
+        # In an executor of its own, the refusal cannot reach the user's later ops.
+        with context.executor_scope(executor.new_executor(enable_async=False)):
+            with suppress(tf.errors.NotFoundError):
+                execute.quick_execute(
+                    call.name,
+                    len(call.function.function_type.flat_outputs),
+                    list(call.arguments),
+                    tuple(chain(*attrs.items())),
+                    runtime,
+                )
+            tf.raw_ops.NoOp()  # Graphs are handed over when an op ends.
+        graphs = runtime.export_run_metadata().function_graphs[0]
+    finally:
+        runtime.disable_graph_collection()
+    graph = graphs.post_optimization_graph
+    return Optimised(graphs, _outputs(graph, call), _lines(graph, call.name))
+
+
+def _outputs(graph: Any, call: Dispatch) -> dict[str, list[Output]]:
+    """Shape inference, from the shapes that this call's arguments really had."""
+    whole = tf.compat.v1.MetaGraphDef(graph_def=graph)
+    for node in whole.graph_def.node:
+        whole.collection_def["train_op"].node_list.value.append(node.name)
+        if node.op == "_Arg" and not (value := call.inputs[node.attr["index"].i]).is_handle:
+            # Inference forgets the shape of an argument or a placeholder, but not of this op.
+            node.op = "ImmutableConst"
+            node.ClearField("attr")
+            node.attr["dtype"].type = value.dtype
+            node.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
+            node.attr["memory_region_name"].s = b""
+    if not graph.node:
+        return {}
+    return {
+        name: [(output.dtype, known_shape(output.shape)) for output in outputs]
+        for name, outputs in Item(whole).GetOpProperties().items()
+    }
+
+
+def _lines(graph: Any, function: str) -> dict[str, str | None]:
+    by_function: dict[str, dict[str, str | None]] = {}
+    lines = {}
+    for node in graph.node:
+        # A node of an inlined function remembers where it came from.
+        origin = node.experimental_debug_info
+        home = origin.original_func_names[0] if origin.original_func_names else function
+        name = origin.original_node_names[0] if origin.original_node_names else node.name
+        if home not in by_function:
+            by_function[home] = _traced_lines(home)
+        lines[node.name] = by_function[home].get(name)
+    return lines
+
+
+def _traced_lines(function: str) -> dict[str, str | None]:
+    if not context.context().has_function(function):
+        return {}
+    info = context.context().get_graph_debug_info(function)
+    lines = {}
+    for key, trace in info.traces_by_id.items():
+        frames = (info.frames_by_id[frame] for frame in reversed(trace.frame_id))
+        lines[key] = users_line((info.files[frame.file_index], frame.line) for frame in frames)
+    return {name.partition("@")[0]: lines[key] for name, key in info.name_to_trace_id.items()}
