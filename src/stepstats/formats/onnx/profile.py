@@ -1,0 +1,166 @@
+"""ONNX Runtime's profile, with the graph that ran if that is known, as a Trace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from stepstats.formats.onnx import flops, origins
+from stepstats.formats.onnx.dataflow import ALLOCATOR, Dataflow
+from stepstats.formats.onnx.events import Event, Execution, Run, runs_of
+from stepstats.formats.onnx.graph import Graph, Names
+from stepstats.formats.onnx.tensors import TensorType
+from stepstats.trace.model import Trace, concat, make_trace, with_key
+from stepstats.trace.schema import TABLES, conform
+
+FORMAT = "onnxruntime"
+_COUNTER = "ONNX Runtime's arena, which holds no feeds and only some weights"
+
+
+@dataclass
+class Context:
+    """What a profile does not say."""
+
+    # The optimised graph, which ran. It gives edges and lifetimes.
+    graph: Graph | None = None
+    # The graph as exported. It gives the modules of fused nodes.
+    source: Graph | None = None
+    feeds: Mapping[str, TensorType] = field(default_factory=dict)
+    # By execution provider.
+    device_ids: Mapping[str, int] = field(default_factory=dict)
+    # When the profile began.
+    origin_ns: int = 0
+
+
+@dataclass
+class Failure:
+    """An allocation that failed in the last execution of a run."""
+
+    requested_bytes: int | None
+    message: str
+
+
+def read_profile(events: Sequence[Event], context: Context | None = None) -> Trace:
+    """A step per run. Raises ValueError if there is none."""
+    context = context or Context()
+    runs, strays = runs_of(events, context.origin_ns, context.device_ids)
+    if not runs:
+        raise ValueError("it has no complete run")
+    warnings = []
+    if strays:
+        warnings.append(
+            f"{strays} op executions belong to no complete run and are left out; ONNX Runtime "
+            "stops profiling at its limit of events"
+        )
+    traces = [trace_of_run(run, context, warnings) for run in runs]
+    return concat([with_key(trace, step=pl.lit(step)) for step, trace in enumerate(traces)])
+
+
+def trace_of_run(
+    run: Run, context: Context, warnings: Sequence[str] = (), failure: Failure | None = None
+) -> Trace:
+    executions = run.executions
+    flow = Dataflow(executions, context.graph, context.feeds)
+    failures = None
+    if failure:
+        row = len(executions) - 1 if executions else None
+        if row is not None:
+            flow.stop_at(row)
+        device = "CPU:0" if row is None else executions[row].memory_device
+        where = {"allocator": ALLOCATOR, "device": device, "op_id": row}
+        failures = pl.DataFrame([vars(failure) | where], schema=TABLES["failures"])
+    ops = _ops(executions, context)
+    tables = flow.tables(ops)
+    return make_trace(
+        FORMAT,
+        [*warnings, *_gaps(executions, flow, context, failed=failure is not None)],
+        steps=pl.DataFrame({"start_ns": [run.start_ns], "end_ns": [run.end_ns]}),
+        ops=ops,
+        allocators=_allocators(executions, tables.get("allocations")),
+        failures=conform("failures", failures),
+        **tables,
+    )
+
+
+def _ops(executions: list[Execution], context: Context) -> pl.DataFrame:
+    names = context.graph.node_names() if context.graph else Names()
+    source = origins.Origins(context.source or context.graph)
+    rows: list[dict[str, Any]] = []
+    for one in executions:
+        outer = None if one.parent is None else rows[one.parent]["node"]
+        count = _flops(one, source)
+        rows.append(
+            {
+                "node": names.of(one.node or (outer, one.name), one.name),
+                "op": one.op,
+                "kind": "op" if one.memory_device == "CPU:0" else "launch",
+                "device": "CPU:0",
+                "lane": one.thread,
+                "placement": one.placement,
+                "start_ns": one.start_ns,
+                "duration_ns": one.end_ns - one.start_ns,
+                "parent": one.parent,
+                "module": source.module(one.name, one.op, one.node),
+                "phase": "forward",
+                "input_shapes": str([list(tensor.shape) for tensor in one.inputs if tensor]),
+                "flops": count,
+                "moved_bytes": None if count is None else _moved_bytes(one),
+            }
+        )
+    return conform("ops", pl.DataFrame(rows, schema=TABLES["ops"]))
+
+
+def _flops(one: Execution, source: origins.Origins) -> int | None:
+    if origins.is_scaling(one.name):
+        return None
+    if one.node is None:
+        return flops.count_without_graph(one.op, one.inputs, one.outputs)
+    weight = source.unpadded_weight(one.name, one.op)
+    if weight and (output := one.outputs[0]):
+        unpadded = output._replace(shape=(output.shape[0], weight.shape[0], *output.shape[2:]))
+        return flops.count(one.op, [None, weight], [unpadded], {})
+    return flops.count(one.op, one.inputs, one.outputs, one.node.integers)
+
+
+def _moved_bytes(one: Execution) -> int | None:
+    if one.node is None:
+        return None  # The profile may have left out a weight.
+    pairs = zip([*one.node.inputs, *one.node.outputs], [*one.inputs, *one.outputs], strict=True)
+    sizes = [tensor.size_bytes if tensor else None for name, tensor in pairs if name]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+def _allocators(executions: list[Execution], allocations: pl.DataFrame | None) -> pl.DataFrame:
+    counters = pl.DataFrame(
+        [(one.memory_device, one.arena_peak_bytes, one.arena_held_bytes) for one in executions],
+        schema={"device": pl.String, "counter_peak_bytes": pl.Int64, "reserved_bytes": pl.Int64},
+        orient="row",
+    ).drop_nulls("counter_peak_bytes")
+    if allocations is not None:
+        counters = pl.concat([counters, allocations.select("device")], how="diagonal")
+    return (
+        counters.group_by("device", maintain_order=True)
+        .max()
+        .with_columns(
+            allocator=pl.lit(ALLOCATOR),
+            inferred=True,
+            baseline_known=allocations is not None,
+            counter=pl.when(pl.col("counter_peak_bytes").is_not_null()).then(pl.lit(_COUNTER)),
+        )
+    )
+
+
+def _gaps(executions: list[Execution], flow: Dataflow, context: Context, failed: bool) -> list[str]:
+    gaps = []
+    if not flow.complete:
+        reason = "the graph is not the one that ran" if context.graph else "there is no graph"
+        gaps.append(
+            f"{reason}, so tensor lifetimes are unknown and edges are missing; they need the "
+            "model that ONNX Runtime writes to SessionOptions.optimized_model_filepath"
+        )
+    elif flow.has_unsized and not failed:
+        gaps.append("strings, sequences and maps have no known size, and are left out of memory")
+    if away := sorted({one.placement for one in executions if one.memory_device != "CPU:0"}):
+        gaps.append(f"ops on {', '.join(away)} are timed on the host, without their kernels")
+    return gaps

@@ -1,0 +1,8 @@
+# Generated from onnx.proto by `make messages`. Do not edit.
+from google.protobuf.internal import builder as _builder
+
+from stepstats.messages._schema import POOL as _POOL
+
+DESCRIPTOR = _POOL.AddSerializedFile(b'\n%stepstats/messages/_schema/onnx.proto\x12\x0estepstats.onnx"4\n\x05Model\x12+\n\x05graph\x18\x07 \x01(\x0b2\x15.stepstats.onnx.GraphR\x05graph"\xc7\x01\n\x05Graph\x12(\n\x04node\x18\x01 \x03(\x0b2\x14.stepstats.onnx.NodeR\x04node\x128\n\x0binitializer\x18\x05 \x03(\x0b2\x16.stepstats.onnx.TensorR\x0binitializer\x12+\n\x05input\x18\x0b \x03(\x0b2\x15.stepstats.onnx.ValueR\x05input\x12-\n\x06output\x18\x0c \x03(\x0b2\x15.stepstats.onnx.ValueR\x06output"\xdb\x01\n\x04Node\x12\x14\n\x05input\x18\x01 \x03(\tR\x05input\x12\x16\n\x06output\x18\x02 \x03(\tR\x06output\x12\x12\n\x04name\x18\x03 \x01(\tR\x04name\x12\x17\n\x07op_type\x18\x04 \x01(\tR\x06opType\x127\n\tattribute\x18\x05 \x03(\x0b2\x19.stepstats.onnx.AttributeR\tattribute\x12?\n\x0emetadata_props\x18\t \x03(\x0b2\x18.stepstats.onnx.PropertyR\rmetadataProps"f\n\tAttribute\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x0c\n\x01i\x18\x03 \x01(\x03R\x01i\x12#\n\x01g\x18\x06 \x01(\x0b2\x15.stepstats.onnx.GraphR\x01g\x12\x12\n\x04type\x18\x14 \x01(\x05R\x04type"2\n\x08Property\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value"M\n\x06Tensor\x12\x12\n\x04dims\x18\x01 \x03(\x03R\x04dims\x12\x1b\n\tdata_type\x18\x02 \x01(\x05R\x08dataType\x12\x12\n\x04name\x18\x08 \x01(\tR\x04name"\x1b\n\x05Value\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name')
+_builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, globals())

@@ -1,0 +1,1 @@
+"""Recording ONNX Runtime."""

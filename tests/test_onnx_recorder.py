@@ -1,0 +1,343 @@
+"""Recording ONNX Runtime, against the real runtime."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import polars as pl
+import pytest
+from helpers import stepstats_process
+
+import stepstats
+from stepstats.errors import StepstatsError
+from stepstats.formats.onnx.profile import read_profile
+from stepstats.recorders.onnx.model import make_feeds, record_model
+
+pytestmark = pytest.mark.filterwarnings("error::stepstats.errors.RecordingWarning")
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+def model(text, names=(), opset=18, **weights):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
+    built = onnx.parser.parse_model(f"{header} g {text}")
+    built.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
+    for node, name in zip(built.graph.node, names, strict=False):
+        node.name = name
+    return built
+
+
+def session_of(built, options=None):
+    return onnxruntime.InferenceSession(built.SerializeToString(), options)
+
+
+def record(folder, session, **feeds):
+    recorder = stepstats.Recorder(folder / "run", overwrite=True)
+    recorder.run(session.run, None, feeds)
+    return stepstats.load(folder / "run"), recorder.run_metadata
+
+
+def mlp():
+    return model(
+        """(float[batch,16] x) => (float[batch,4] y)
+        { h = Gemm(x, w1, b) a = Relu(h) y = MatMul(a, w2) }""",
+        ["/net/fc1/Gemm", "/net/act/Relu", "/net/fc2/Mat Mul:0"],
+        w1=ones(16, 32),
+        b=ones(32),
+        w2=ones(32, 4),
+    )
+
+
+def test_an_mlp_has_its_ops_edges_and_lifetimes(tmp_path):
+    trace, message = record(tmp_path, session_of(mlp()), x=ones(8, 16))
+    assert trace.ops.select("op", "module", "flops", "moved_bytes", "input_shapes").rows() == [
+        ("FusedGemm", "net/fc1", 2 * 8 * 16 * 32, 4 * 928, "[[8, 16], [16, 32], [32]]"),
+        ("MatMul", "net/fc2", 2 * 8 * 32 * 4, 4 * 416, "[[8, 32], [32, 4]]"),
+    ]
+    assert trace.edges.drop_nulls("producer").select("producer", "consumer").rows() == [(0, 1)]
+    buffers = trace.allocations.select("label", "category", "bytes", pl.col("free_ns").is_null())
+    assert sorted(buffers.rows()) == [
+        ("a", "activation", 1024, False),
+        ("b", "parameter", 128, True),
+        ("w1", "parameter", 2048, True),
+        ("w2", "parameter", 512, True),
+        ("x", "input", 512, True),
+        ("y", "activation", 128, True),
+    ]
+    assert trace.allocators["inferred"].all() and trace.allocators["counter_peak_bytes"][0] > 1024
+    (graphs,) = message.function_graphs
+    before, after = graphs.pre_optimization_graph, graphs.post_optimization_graph
+    assert [node.op for node in before.node if node.input] == ["Gemm", "Relu", "MatMul"]
+    assert [node.name for node in after.node if node.input] == trace.ops["node"].to_list()
+    for graph in (before, after):
+        names = {node.name for node in graph.node}
+        assert all(re.fullmatch(r"[A-Za-z0-9.][\w./-]*", name) for name in names)
+        assert {name for node in graph.node for name in node.input} < names
+
+
+def test_the_sessions_options_are_honoured_and_left_alone(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False
+    session = session_of(mlp(), options)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    trace, _ = record(tmp_path, session, x=ones(8, 16))
+    assert trace.ops["op"].to_list() == ["Gemm", "Relu", "MatMul"]
+    assert trace.allocators["counter_peak_bytes"].to_list() == [None]
+    for kept in (options, session.get_session_options()):
+        assert not kept.enable_profiling and not kept.optimized_model_filepath
+
+
+def test_random_state_advances_as_if_unrecorded():
+    built = model("""(float[64] x, bool training) => (float[64] y, float[64] z)
+        { r = Constant<value_float=0.5>() y = Dropout(x, r, training) z = RandomUniformLike(x) }""")
+    feeds = {"x": ones(64), "training": np.array(True)}
+    script = f"""
+import numpy as np, onnxruntime, stepstats, sys
+onnxruntime.set_seed(1)
+session = onnxruntime.InferenceSession({built.SerializeToString()!r})
+feeds = {{"x": np.ones(64, "f"), "training": np.array(True)}}
+recorder = stepstats.Recorder()
+for _ in range(3):
+    print(recorder.run(session.run, None, feeds) if sys.argv[1:] else session.run(None, feeds))
+assert bool(recorder.run_metadata) == bool(sys.argv[1:])
+"""
+    assert 0 in session_of(built).run(None, feeds)[0]
+    plain, recorded = (
+        subprocess.check_output([sys.executable, "-c", script, *more]) for more in ([], ["record"])
+    )
+    assert plain == recorded
+
+
+def test_a_warm_up_step_builds_no_second_session(monkeypatch):
+    session = session_of(mlp())
+    monkeypatch.delattr(onnxruntime.InferenceSession, "_create_inference_session")
+    (result,) = stepstats.Recorder(skip=1).run(session.run, None, {"x": ones(1, 16)})
+    assert result.tolist() == [[17 * 32] * 4]
+
+
+def test_a_loop_of_unnamed_nodes_nests_and_counts_once(tmp_path):
+    built = model("""(float[8,8] x, int64 n, bool c) => (float[8,8] y) {
+        a = Relu(x)
+        y = Loop(n, c, x) <body = b (int64 i, bool ci, float[8,8] v) => (bool co, float[8,8] w)
+            { co = Identity(ci) u = MatMul(v, a) w = Tanh(u) }> }""")
+    trace, _ = record(tmp_path, session_of(built), x=ones(8, 8), n=np.array(20), c=np.array(True))
+    (loop,) = trace.ops.filter(op="Loop")["id"]
+    assert trace.ops.filter(op="MatMul")["parent"].to_list() == [loop] * 20
+    assert trace.ops["flops"].sum() == 20 * 2 * 8**3
+    (memory,) = stepstats.memory(trace)["allocators"]
+    # x, a, y, u, and w of two rounds, beside a few scalars.
+    assert memory["peak_bytes"] // 256 == 6
+
+
+def test_a_view_keeps_its_buffer_alive(tmp_path):
+    built = model("""(float[4,4] x, int64[1] s) => (float[n] y)
+        { a = Tanh(x) b = Reshape(a, s) y = Softmax(b) }""")
+    trace, _ = record(tmp_path, session_of(built), x=ones(4, 4), s=np.array([16]))
+    assert trace.allocations.drop_nulls("op_id")["label"].to_list() == ["a", "y"]
+    assert trace.allocations.filter(label="a")["free_ns"][0] >= trace.ops["start_ns"].max()
+
+
+def test_weights_in_a_file_of_their_own(tmp_path):
+    built = model("(float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", w=ones(64, 64))
+    onnx.save(built, tmp_path / "m.onnx", save_as_external_data=True)
+    trace, _ = record(tmp_path, onnxruntime.InferenceSession(tmp_path / "m.onnx"), x=ones(2, 64))
+    assert trace.allocations.filter(category="parameter")["bytes"].to_list() == [4 * 64 * 64]
+
+
+BYTES = {"s": ones(), "z": ones(dtype="uint8")}
+QKV = {"q": ones(2, 5, 16), "k": ones(2, 7, 16), "v": ones(2, 7, 16)}
+# Each expected value is the number of multiply-adds, by the op's definition.
+PRODUCTS = {
+    "Gemm<transA=1>(x, w)": ({"x": ones(5, 3)}, {"w": ones(5, 7)}, 3 * 5 * 7),
+    "MatMul(x, w)": ({"x": ones(5)}, {"w": ones(2, 5, 7)}, 2 * 5 * 7),
+    "com.microsoft.FusedMatMul<transA=1>(x, w)": ({"x": ones(2, 5, 3)}, {"w": ones(2, 5, 7)}, 210),
+    # The NCHWc layout pads these 10 channels.
+    "Conv(x, w)": ({"x": ones(2, 3, 8, 8)}, {"w": ones(10, 3, 3, 3)}, 2 * 36 * 10 * 27),
+    "Conv<group=2>(x, w)": ({"x": ones(1, 4, 9)}, {"w": ones(6, 2, 3)}, 7 * 6 * 2 * 3),
+    "ConvTranspose(x, w)": ({"x": ones(1, 4, 5, 5)}, {"w": ones(4, 6, 3, 3)}, 25 * 4 * 6 * 9),
+    "MatMulInteger(x, w)": (
+        {"x": ones(3, 5, dtype="uint8")},
+        {"w": ones(5, 7, dtype="uint8")},
+        3 * 5 * 7,
+    ),
+    "QLinearConv(x, s, z, w, s, z, s, z)": (
+        {"x": ones(1, 3, 8, 8, dtype="uint8")},
+        {"w": ones(10, 3, 3, 3, dtype="uint8"), **BYTES},
+        36 * 10 * 27,
+    ),
+    "com.microsoft.Attention<num_heads=2>(x, w, b)": (
+        {"x": ones(2, 5, 16)},
+        {"w": ones(16, 48), "b": ones(48)},
+        10 * 16 * 48 + 2 * (2 * 2 * 5 * 5 * 8),
+    ),
+    "com.microsoft.MultiHeadAttention<num_heads=2>(q, k, v)": (QKV, {}, 2 * (2 * 2 * 5 * 7 * 8)),
+    "Attention<q_num_heads=2, kv_num_heads=2>(q, k, v)": (QKV, {}, 2 * (2 * 2 * 5 * 7 * 8)),
+}
+
+
+@pytest.mark.parametrize("call", PRODUCTS)
+def test_flops(tmp_path, call):
+    feeds, weights, multiply_adds = PRODUCTS[call]
+    built = model(f"() => () {{ y = {call} }}", opset=23, **weights)
+    built.graph.output.add(name="y")
+    for name, array in feeds.items():
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        built.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, array.shape))
+    trace, _ = record(tmp_path, session_of(built), **feeds)
+    assert trace.ops["flops"].drop_nulls().to_list() == [2 * multiply_adds]
+    assert trace.ops["moved_bytes"].is_null().equals(trace.ops["flops"].is_null())
+
+
+def test_a_fused_convolution_keeps_its_module(tmp_path):
+    built = model(
+        "(float[1,3,8,8] x) => (float[1,10,6,6] y) { c = Conv(x, w) y = Relu(c) }",
+        ["/stem/conv/Conv", "/stem/act/Relu"],
+        w=ones(10, 3, 3, 3),
+    )
+    trace, _ = record(tmp_path, session_of(built), x=ones(1, 3, 8, 8))
+    assert trace.ops.drop_nulls("flops").select("module", "flops").rows() == [("stem/conv", 19440)]
+
+
+def test_a_profile_without_a_graph_has_a_step_per_run(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = session_of(mlp(), options)
+    for batch in (1, 3):
+        session.run(None, {"x": ones(batch, 16)})
+    events = json.loads((tmp_path / session.end_profiling()).read_text())
+    trace = read_profile(events)
+    assert trace.ops.select("step", "flops").rows() == [(0, 1024), (0, 256), (1, 3072), (1, 768)]
+    assert trace.allocations.is_empty() and "there is no graph" in trace.warnings[0]
+    assert "2 op executions belong to no complete run" in read_profile(events[:-1]).warnings[0]
+
+
+def test_minilm(tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        path = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    recorder = stepstats.Recorder(tmp_path / "run")
+    record_model(tmp_path / path, recorder, 1, {"batch_size": 2, "sequence_length": 16}, None)
+    trace = stepstats.load(tmp_path / "run")
+    graph = recorder.run_metadata.function_graphs[0].post_optimization_graph
+    joined = trace.ops.filter(pl.col("node").is_in([node.name for node in graph.node]))
+    assert joined["self_ns"].sum() >= 0.95 * trace.ops["self_ns"].sum()
+    per_token = 4 * 384 * 384 + 2 * 384 * 1536 + 2 * 16 * 384
+    assert trace.ops["flops"].sum() == 2 * 6 * 32 * per_token
+    assert set(trace.ops.filter(op="BiasGelu")["module"].str.slice(0, 14)) == {"encoder/layer."}
+
+
+def test_made_up_inputs_suit_a_language_model():
+    session = session_of(
+        model("""(int64[b,s] input_ids, int64[b,s] attention_mask, int64[b,s] token_type_ids,
+            int64[b,s] position_ids) => (int64[b,s] y) { y = Add(input_ids, attention_mask) }""")
+    )
+    feeds = make_feeds(session, {}, {"attention_mask": ones(2, 3, dtype="int64")})
+    assert feeds["position_ids"].tolist() == [[0, 1, 2]] * 2
+    assert not feeds["token_type_ids"].any()
+    again = make_feeds(session, {"b": 2, "s": 3}, {})
+    assert again["attention_mask"].all() and (again["input_ids"] == feeds["input_ids"]).all()
+
+
+@pytest.mark.parametrize(
+    ("dims", "arrays", "complaint"),
+    [
+        ({}, None, "pass --dim batch=N"),
+        ({"bach": 1}, None, "no dimension 'bach'; it has 'batch'"),
+        ({"batch": 10**15}, None, "too large"),
+        ({"batch": 3}, {"x": ones(2, 16)}, "it is 2 in 'x'"),
+        ({}, {"z": ones(2, 16)}, "no input 'z'; it has 'x'"),
+        ({}, {"x": ones(2, 16, dtype="float64")}, "is float64, but the model takes float32"),
+        ({}, {"x": ones(2, 15)}, r"has shape \[2, 15\]"),
+        ({}, {"x": np.array([{}])}, "cannot read its arrays"),
+        ({}, b"text", "not a file of arrays"),
+    ],
+)
+def test_bad_inputs_are_refused(tmp_path, dims, arrays, complaint):
+    onnx.save(mlp(), tmp_path / "m.onnx")
+    inputs = arrays and tmp_path / "inputs.npz"
+    if isinstance(arrays, bytes):
+        inputs.write_bytes(arrays)
+    elif arrays:
+        np.savez(inputs, **arrays)
+    with pytest.raises(StepstatsError, match=complaint):
+        record_model(tmp_path / "m.onnx", stepstats.Recorder(), 1, dims, inputs)
+
+
+def test_a_damaged_model_and_a_missing_extra_are_refused(tmp_path, monkeypatch):
+    (tmp_path / "m.onnx").write_bytes(mlp().SerializeToString()[:500])
+    with pytest.raises(StepstatsError, match="cannot load it"):
+        record_model(tmp_path / "m.onnx", stepstats.Recorder(), 1, {}, None)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(StepstatsError, match=r"stepstats\[onnx\]"):
+        record_model(tmp_path / "m.onnx", stepstats.Recorder(), 1, {}, None)
+
+
+def test_a_script_is_recorded_unchanged(tmp_path):
+    onnx.save(mlp(), tmp_path / "m.onnx")
+    (tmp_path / "serve.py").write_text("""
+import numpy as np, onnxruntime
+session = onnxruntime.InferenceSession("m.onnx")
+for batch in range(1, 5):
+    session.run(None, input_feed={"x": np.ones((batch, 16), "f")})
+assert not hasattr(onnxruntime.InferenceSession.run, "__wrapped__")
+""")
+    flags = ["-o", "run", "--skip", 1, "--steps", 2]
+    done = stepstats_process("record", *flags, "serve.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    products = stepstats.load(tmp_path / "run").ops.filter(op="MatMul")
+    assert products.select("step", "flops").rows() == [(1, 2 * 256), (2, 3 * 256)]
+
+
+CAPPED = """
+import resource, numpy as np, onnxruntime, stepstats
+session = onnxruntime.InferenceSession("m.onnx")
+recorder = stepstats.Recorder("run", skip=1)
+stepstats.Recorder().run(session.run, None, {"x": np.ones(1, "f"), "n": np.array([1])})
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (%d << 20),) * 2)
+%s
+try:
+    recorder.run(session.run, None, {"x": np.ones(1, "f"), "n": np.array([1 << 26])})
+except Exception as error:
+    print(type(error).__module__, *error.__notes__)
+"""
+
+
+def run_out_of_memory(folder, before=""):
+    built = model(
+        """(float[1] x, int64[1] n) => (float[m] y)
+        { a = Expand(x, n) b = Neg(a) y = Concat<axis=0>(a, b, a, b) }""",
+        ["/grow/Expand", "/flip/Neg", "/join/Concat"],
+    )
+    onnx.save(built, folder / "m.onnx")
+    # Room for a and b once, but not in the user's session and in the twin.
+    command = [sys.executable, "-c", CAPPED % (1000, before)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.stdout.startswith("onnxruntime"), done.stderr
+    assert "Current usage from device" in done.stdout
+    trace = stepstats.load(folder / "run")
+    ((requested_bytes, op_id),) = trace.failures.select("requested_bytes", "op_id").rows()
+    assert (requested_bytes, trace.ops["node"][op_id]) == (1 << 30, "join/Concat")
+    return trace, dict(
+        trace.allocations.filter(pl.col("free_ns").is_null())["label", "bytes"].rows()
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
+class TestOutOfMemory:
+    def test_the_holders_are_named(self, tmp_path):
+        _, holders = run_out_of_memory(tmp_path)
+        assert holders == {"x": 4, "n": 8, "a": 1 << 28, "b": 1 << 28}
+
+    def test_without_a_twin_the_report_says_what_it_knows(self, tmp_path):
+        trace, _ = run_out_of_memory(tmp_path, "import os; os.remove('m.onnx')")
+        assert any("did not reach the failure" in warning for warning in trace.warnings)
