@@ -49,7 +49,13 @@ def to_ops(executions: pl.DataFrame, devices: Sequence[str], warnings: list[str]
 
 def to_edges(ops: pl.DataFrame, graphs: Iterable[GraphDef]) -> pl.DataFrame:
     """Join each input in a label to the execution that made it: the latest one to have ended."""
-    consumers = ops.filter(pl.col("inputs") != "").select("inputs", "start_ns", consumer="id")
+    senders, constants = _unlabelled(graphs)
+    inputs = (
+        pl.col("node").replace_strict(constants, default=pl.col("inputs"))
+        if constants
+        else "inputs"
+    )
+    consumers = ops.select("start_ns", inputs=inputs, consumer="id").filter(pl.col("inputs") != "")
     name = pl.col("input").str.strip_chars()
     parsed = (
         columns.flatten(
@@ -59,7 +65,7 @@ def to_edges(ops: pl.DataFrame, graphs: Iterable[GraphDef]) -> pl.DataFrame:
             "input",
         )
         .with_columns(control=name.str.starts_with("^"), input=name.str.strip_prefix("^"))
-        .with_columns(name.replace(_senders(graphs)))
+        .with_columns(name.replace(senders))
         .select(
             "inputs",
             "control",
@@ -75,15 +81,18 @@ def to_edges(ops: pl.DataFrame, graphs: Iterable[GraphDef]) -> pl.DataFrame:
     return conform("edges", edges.filter(pl.col("producer") != pl.col("consumer")))
 
 
-def _senders(graphs: Iterable[GraphDef]) -> dict[str, str]:
-    """For each Recv node, the tensor at the other end. Neither end has a record of its own."""
-    sent, received = {}, {}
+def _unlabelled(graphs: Iterable[GraphDef]) -> tuple[dict[str, str], dict[str, str]]:
+    """What only graphs tell: the tensor at the other end of each Recv, since neither end has a
+    record, and the control inputs of each constant, which its label leaves out."""
+    sent, received, constants = {}, {}, {}
     for node in (node for graph in graphs for node in graph.node):
         if node.op in ("_Send", "_HostSend") and node.input:
             sent[node.attr["tensor_name"].s] = node.input[0]
         elif node.op in ("_Recv", "_HostRecv"):
             received[node.name] = node.attr["tensor_name"].s
-    return {name: sent[tensor] for name, tensor in received.items() if tensor in sent}
+        elif node.op == "Const" and node.input:
+            constants[node.name] = ", ".join(node.input)
+    return {name: sent[tensor] for name, tensor in received.items() if tensor in sent}, constants
 
 
 def _possible(rows: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:

@@ -4,7 +4,7 @@ import polars as pl
 
 from stepstats.formats import columns
 from stepstats.formats.runmetadata import dtypes, lanes
-from stepstats.messages import CostGraphDef, GraphDef
+from stepstats.messages import CostGraphDef, DataType, GraphDef
 from stepstats.trace import intervals, lifetimes
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import end_ns, is_device_work, is_host
@@ -29,7 +29,14 @@ def partition_graphs(trace: Trace) -> list[GraphDef]:
     """
     nodes = _nodes(trace)
     ops = trace.ops
-    nesting = ops.filter(is_host).select(producer="parent", consumer="id", control=True)
+    # An op that reads what ran inside it already follows that, and cannot also precede it.
+    readers = trace.edges.filter(
+        ops["start_ns"].gather(trace.edges["producer"])
+        >= ops["start_ns"].gather(trace.edges["consumer"])
+    )["consumer"]
+    nesting = ops.filter(is_host, ~pl.col("parent").is_in(readers.implode())).select(
+        producer="parent", consumer="id", control=True
+    )
     edges = _between(nodes, ops, pl.concat([trace.edges, nesting], how="diagonal"))
     graphs = {device: GraphDef() for device in nodes["home"].unique().sort()}
     defs = {}
@@ -54,36 +61,32 @@ def cost_graph(trace: Trace) -> CostGraphDef:
     Node 0 is _SOURCE, whose outputs are the buffers that existed before the step.
     """
     ops, allocations = trace.ops, trace.allocations
-    flowing = pl.concat([trace.edges["consumer"], trace.tensors["op_id"]]).implode()
-    wraps = pl.col("id").is_in(_ancestors(ops, flowing).implode())
-    in_flow = ops.select(pl.col("id").is_in(flowing) & ~wraps).to_series()
-    owner = intervals.outermost(ops["parent"], in_flow).fill_null(
-        intervals.nearest(ops["parent"], ops.select(is_host).to_series())
-    )
-    owner = ops["node"].gather(owner)
-    nodes = _nodes(trace).filter(pl.col("node").is_in(owner.implode()))
+    owner = _owners(trace)
+    nodes = _nodes(trace).filter(pl.col("node").is_in(ops["node"].gather(owner).implode()))
 
     # On an accelerator an op costs what its kernels take, as in TensorFlow.
     device_ns = pl.col("duration_ns").filter(is_device_work).sum()
     host_ns = pl.col("self_ns").filter(is_host).sum()
-    times = ops.group_by(owner).agg(
+    times = ops.group_by(ops["node"].gather(owner)).agg(
         compute_cost=(pl.when(device_ns > 0).then(device_ns).otherwise(host_ns) + 500) // 1000
     )
-    made = allocations.drop_nulls("op_id")
-    owner_end_ns = ops.with_columns(owner).select(end_ns.max().over("node", is_host)).to_series()
+    makers = ops.select("node", end_ns, execution="id").select(
+        pl.all().gather(owner.gather(allocations["op_id"]))
+    )
     size = pl.col("bytes")
     memory = (
-        made.with_columns(
-            node=owner.gather(made["op_id"]), owner_end_ns=owner_end_ns.gather(made["op_id"])
-        )
-        .group_by("node")
+        allocations.hstack(makers)
+        .group_by("node", "execution")
         .agg(
             temporary_memory_size=size.filter(
-                pl.col("free_ns") <= pl.col("owner_end_ns"),
+                pl.col("free_ns") <= pl.col("end_ns"),
                 ~pl.col("id").is_in(trace.tensors["allocation"].implode()),
             ).sum(),
             persistent_memory_size=size.filter(pl.col("category").is_in(_PERSISTENT)).sum(),
         )
+        # The turns of a loop reuse their temporaries, but not what they keep.
+        .group_by("node")
+        .agg(pl.col("temporary_memory_size").max(), pl.col("persistent_memory_size").sum())
     )
 
     held = allocations.filter(lifetimes.held_before).with_row_index("port")
@@ -108,7 +111,7 @@ def cost_graph(trace: Trace) -> CostGraphDef:
         (memory, "node"),
         (inputs, "id"),
         (controls.agg(control_input=pl.col("producer") + 1), "id"),
-        (_output_info(trace.tensors, data), "id"),
+        (_output_info(trace, nodes, data), "id"),
     ):
         nodes = nodes.join(extra, on=key, how="left", maintain_order="left")
 
@@ -152,36 +155,66 @@ def _between(nodes: pl.DataFrame, ops: pl.DataFrame, edges: pl.DataFrame) -> pl.
     edges = edges.with_columns(node=ops["node"].gather(edges["producer"])).join(
         nodes.select("node", first="id"), on="node", how="left", maintain_order="left"
     )
+    repeated = pl.col("control") & ~pl.struct("first", "consumer", "control").is_first_distinct()
     return (
         edges.filter(pl.col("producer").is_null() | (pl.col("first") != pl.col("consumer")))
+        .filter(~repeated)
         .with_columns(producer="first")
         .sort("control", maintain_order=True)
     )
 
 
-def _ancestors(ops: pl.DataFrame, ids: pl.Series) -> pl.Series:
-    found = level = ops["parent"].gather(ids.explode().drop_nulls()).drop_nulls().unique()
-    while len(level):
-        level = ops["parent"].gather(level).drop_nulls().unique()
-        found = pl.concat([found, level])
-    return found
+def _owners(trace: Trace) -> pl.Series:
+    """The op that each op's costs go to: the innermost one in the dataflow, or else itself.
+
+    A kernel's go to its launch.
+    """
+    ops, parent = trace.ops, trace.ops["parent"]
+    linked = pl.concat([trace.edges["consumer"], trace.edges["producer"], trace.tensors["op_id"]])
+    on_host = ops.select(is_host).to_series()
+    in_flow = on_host & ops["id"].is_in(linked.implode())
+    return intervals.nearest(parent, in_flow).fill_null(intervals.nearest(parent, on_host))
 
 
-def _output_info(tensors: pl.DataFrame, data_edges: pl.DataFrame) -> pl.DataFrame:
+def _output_info(trace: Trace, nodes: pl.DataFrame, data_edges: pl.DataFrame) -> pl.DataFrame:
+    """A port is a position, so an output that was not recorded still takes its place."""
+    tensors = trace.tensors.with_columns(node=trace.ops["node"].gather(trace.tensors["op_id"]))
     aliases = data_edges.group_by("allocation", op_id="consumer").agg(pl.col("input_port").min())
+    # In a loop, each slot is described by its largest tensor.
+    outputs = (
+        tensors.join(nodes.select("node", "id"), on="node")
+        .join(aliases, on=["op_id", "allocation"], how="left")
+        .sort("bytes", "input_port", descending=True, nulls_last=True)
+        .unique(["id", "slot"], keep="first")
+    )
+    read = data_edges.select(id="producer", slot="slot").drop_nulls()
+    ports = (
+        pl.concat([outputs.select("id", "slot"), read])
+        .group_by("id")
+        .agg(pl.col("slot").max())
+        .with_columns(slot=pl.int_ranges(pl.col("slot") + 1))
+    )
     info = pl.struct(
         size=pl.col("bytes").fill_null(-1),
         alias_input_port=pl.col("input_port").fill_null(-1),
         shape=dtypes.as_shape_proto,
         dtype=dtypes.as_data_type,
     )
-    outputs = tensors.join(aliases, on=["op_id", "allocation"], how="left").sort("op_id", "slot")
-    return outputs.select(id="op_id", output_info=info).group_by("id").agg("output_info")
+    outputs = columns.flatten(ports, "slot").join(outputs, on=["id", "slot"], how="left")
+    return outputs.sort("slot").select("id", output_info=info).group_by("id").agg("output_info")
 
 
 def _transfer(graphs: dict[str, GraphDef], tensor: str, source: str, target: str, n: int) -> str:
     """Add a _Send and a _Recv for `tensor`, and return the name of the _Recv."""
     stem = tensor.lstrip("^").split(":")[0]
+    if tensor.startswith("^"):
+        # A _Send needs data. As in TensorFlow, an empty constant carries the order across.
+        token = graphs[source].node.add(
+            name=f"{stem}/ctrl/_{2 * n}", op="Const", device=source, input=[tensor]
+        )
+        token.attr["dtype"].type = token.attr["value"].tensor.dtype = DataType.DT_FLOAT
+        token.attr["value"].tensor.tensor_shape.dim.add(size=0)
+        tensor = token.name
     send = graphs[source].node.add(name=f"{stem}/_{2 * n}", op="_Send", device=source)
     send.input.append(tensor)
     recv = graphs[target].node.add(name=f"{stem}/_{2 * n + 1}", op="_Recv", device=target)

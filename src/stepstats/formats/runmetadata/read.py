@@ -1,5 +1,7 @@
 """RunMetadata to Trace."""
 
+from collections.abc import Iterator
+
 import polars as pl
 
 from stepstats.formats import tensorflow_flops
@@ -34,17 +36,20 @@ def _from_frame(frame: RunMetadataFrame, warnings: list[str]) -> Trace:
         return make_trace(FORMAT, warnings, **stored.tables(decoded.executions))
 
     ops = executions.to_ops(decoded.executions, decoded.devices, warnings)
-    linked = (graph for graph in frame.partition_graphs if b"Send" in graph or b"Recv" in graph)
-    edges = executions.to_edges(ops, map(GraphDef.FromString, linked))
+    edges = executions.to_edges(ops, _graphs_with(frame, b"Send", b"Recv", b"^"))
     op_of_record = ops.select("record", op_id="id")
     memory, outputs = (
         rows.join(op_of_record, on="record", maintain_order="left")
         for rows in (decoded.memory, decoded.outputs)
     )
     tables = buffers.to_tables(ops, edges, memory, outputs)
-    with_equations = (graph for graph in frame.partition_graphs if b"Einsum" in graph)
-    ops = tensorflow_flops.with_flops(
-        ops, edges, tables["tensors"], map(GraphDef.FromString, with_equations)
-    )
+    ops = tensorflow_flops.with_flops(ops, edges, tables["tensors"], _graphs_with(frame, b"Einsum"))
     trace = make_trace(FORMAT, warnings, ops=ops, **tables)
     return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))
+
+
+def _graphs_with(frame: RunMetadataFrame, *words: bytes) -> Iterator[GraphDef]:
+    """Graphs are slow to walk, so those that cannot matter are not parsed."""
+    for graph in frame.partition_graphs:
+        if any(word in graph for word in words):
+            yield GraphDef.FromString(graph)

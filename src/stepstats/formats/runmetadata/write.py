@@ -54,15 +54,15 @@ def _step_stats(trace: Trace, rank: int) -> tuple[RunMetadataFrame, pl.Series]:
     full_names = {device: lanes.full_name(device, rank) for device in homes}
     lane = pl.col("lane")
     stream = lane.str.extract(r"(\d+)").fill_null("0")
-    device_lane = pl.format("/device:{}/", pl.col("device").str.replace("^.*/", ""))
+    tag = pl.col("kind").replace_strict({"copy": "<Memcpy>", "memset": "<Memset>"}, default="")
+    # Only in a cluster do an accelerator's lanes name their task.
+    device_lane = pl.col("device").str.replace("^(?:(.*)/)?([^/]*)$", "${1}/device:${2}/")
     rows = rows.with_columns(
         entry=pl.when(is_host)
         .then(pl.coalesce("placement", "device").replace_strict(full_names, default=None))
         .when(pl.col("kind") == "wait")
         .then(device_lane + "sync")
-        .when(pl.col("kind").is_in(["copy", "memset"]))
-        .then(pl.format("{}stream:{}<Mem{}>", device_lane, stream, _copy_tag()))
-        .otherwise(pl.format("{}stream:{}", device_lane, stream)),
+        .otherwise(pl.format("{}stream:{}{}", device_lane, stream, tag)),
         thread_id=pl.when(is_host).then(lane.rank("dense")),
     ).sort("entry", "id")
 
@@ -78,10 +78,6 @@ def _step_stats(trace: Trace, rank: int) -> tuple[RunMetadataFrame, pl.Series]:
     for (name,), part in kernels.group_by(device_lane + "stream:all", maintain_order=True):
         frame.step_stats.dev_stats.add(device=name, node_stats=_node_stats(part))
     return frame, rows["id"].arg_sort()[:source_id]
-
-
-def _copy_tag() -> pl.Expr:
-    return pl.when(pl.col("kind") == "copy").then(pl.lit("cpy")).otherwise(pl.lit("set"))
 
 
 def _node_stats(rows: pl.DataFrame) -> list[bytes]:
