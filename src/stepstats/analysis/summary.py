@@ -41,6 +41,7 @@ class Summary(TypedDict):
     ranks: int
     ops: int
     wall_ns: int | None
+    elapsed_ns: int | None
     devices: list[devices.Device]
     time_on: str
     time_ns: int
@@ -75,6 +76,7 @@ def summary(trace: Trace) -> Summary:
         "ranks": trace.steps["rank"].n_unique(),
         "ops": len(ops),
         "wall_ns": int(walls["wall_ns"].sum()) if len(walls) else None,
+        "elapsed_ns": devices.elapsed_ns(trace) if len(walls) else None,
         "devices": devices.devices(trace),
         "time_on": "accelerator" if top.on_accelerator(trace) else "host",
         "time_ns": costs.select(work.sum()).item(),

@@ -104,7 +104,11 @@ def op_costs(trace: Trace) -> pl.DataFrame:
     """
     ops = trace.ops
     launcher = intervals.nearest(ops["parent"], ops["kind"].is_in(["op", "range"]))
-    allocated = trace.allocations.drop_nulls("op_id").group_by("op_id").agg(pl.col("bytes").sum())
+    allocated = (
+        trace.allocations.drop_nulls(["op_id", "alloc_ns"])
+        .group_by("op_id")
+        .agg(pl.col("bytes").sum())
+    )
     allocated_bytes = pl.repeat(
         None if trace.allocators.is_empty() else 0, len(ops), dtype=pl.Int64, eager=True
     ).scatter(allocated["op_id"], allocated["bytes"])

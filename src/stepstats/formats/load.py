@@ -12,6 +12,7 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from stepstats.errors import StepstatsError
+from stepstats.formats.kineto import read as kineto
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import NotATraceError, Source, UnreadableError
 from stepstats.trace.model import Trace, concat
@@ -26,7 +27,7 @@ class Reader(Protocol):
     def read(self, source: Source) -> Trace: ...
 
 
-READERS: list[Reader] = [runmetadata]
+READERS: list[Reader] = [runmetadata, kineto]
 
 
 def load(

@@ -35,10 +35,10 @@ _KINDS = {
     "cpu_op": "op",
     "operator": "op",
     "user_annotation": "range",
-    "cuda_runtime": "launch",
-    "cuda_driver": "launch",
     "runtime": "launch",
+    "driver": "launch",
     "kernel": "kernel",
+    "mtia_ccp_events": "kernel",
     "gpu_memcpy": "copy",
     "memcpy": "copy",
     "gpu_memset": "memset",
@@ -50,10 +50,20 @@ _RESERVES = r"^aten::(new_)?(empty|zeros|resize)(_like|_strided|_as_|_)?$"
 
 
 def kind(category: pl.Expr, name: pl.Expr) -> pl.Expr:
-    """The kind of a Kineto event. Null for events that are not work, such as memory counters."""
-    plain = category.str.to_lowercase().replace_strict(_KINDS, default=None)
+    """The kind of a Kineto event, from its category in lower case.
+
+    Null for events that are not work, such as memory counters."""
+    # Each vendor has its own: cuda_runtime, xpu_runtime, mtia_runtime.
+    plain = category.str.replace(r"^\w+_(runtime|driver)$", "$1").replace_strict(
+        _KINDS, default=None
+    )
+    on_mtia = category == "mtia_ccp_events"
     return (
-        pl.when((plain == "launch") & name.str.contains("Synchronize"))
+        pl.when(on_mtia & name.str.starts_with("dma_request"))
+        .then(pl.lit("copy"))
+        .when(on_mtia & name.str.contains("^event_|^(stream|event)?_?wait"))
+        .then(pl.lit("wait"))
+        .when((plain == "launch") & name.str.contains("Synchronize"))
         .then(pl.lit("sync"))
         .when((plain == "kernel") & name.str.contains(r"^(void )?[nr]ccl"))
         .then(pl.lit("collective"))
@@ -74,6 +84,10 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     """
     ops = events.with_columns(id=pl.int_range(pl.len()))
     ops = ops.with_columns(parent=_parents(ops))
+    # Work on a device is part of the step that launched it, however late it runs.
+    ops = ops.with_columns(
+        step=pl.when(~is_host).then(pl.col("step").gather("parent")).fill_null(pl.col("step"))
+    )
     backward_root = intervals.nearest(ops["parent"], ops.select(_is_backward_root(ops))[:, 0])
     forward = _forward_ops(ops)
     ops = ops.with_columns(
@@ -130,7 +144,8 @@ def _is_backward_root(ops: pl.DataFrame) -> pl.Expr:
     if ops.select(wrapped.any()).item():
         return wrapped
     # Before PyTorch 1.10 the node's own op had no wrapper.
-    return (pl.col("forward_thread") > 0) | (pl.col("op") == "torch::autograd::AccumulateGrad")
+    named = pl.col("op").str.contains(r"^\w+Backward\d*$|^torch::autograd::") & is_host
+    return named | (pl.col("forward_thread") > 0).fill_null(False)
 
 
 def _forward_ops(ops: pl.DataFrame) -> pl.Series:

@@ -25,6 +25,23 @@ def union_ns(spans: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     return merged(spans.select(*by, "start_ns", "end_ns"), by).group_by(by).agg(union_ns=length)
 
 
+def overlap_ns(spans: pl.DataFrame, cover: pl.DataFrame, by: Sequence[str]) -> pl.Series:
+    """For each of `spans`, how much of it the union of its group's `cover` overlaps."""
+    length = pl.col("end_ns") - pl.col("start_ns")
+    cover = merged(cover.select(*by, "start_ns", "end_ns"), by)
+    cover = cover.with_columns(through_ns=length.cum_sum().over(by)).sort("start_ns")
+
+    def covered_before(name: str) -> pl.Series:
+        times = spans.select(*by, time_ns=name).with_row_index("row").sort("time_ns")
+        found = times.join_asof(
+            cover, left_on="time_ns", right_on="start_ns", by=by, check_sortedness=False
+        ).sort("row")
+        still_to_come = (found["end_ns"] - found["time_ns"]).clip(lower_bound=0)
+        return (found["through_ns"] - still_to_come).fill_null(0)
+
+    return covered_before("end_ns") - covered_before("start_ns")
+
+
 def nest(spans: pl.DataFrame, by: Sequence[str]) -> pl.Series:
     """For each row, the number of the innermost row of its group that encloses it, or null.
 

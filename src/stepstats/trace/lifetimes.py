@@ -72,3 +72,39 @@ def infer(ops: pl.DataFrame, tensors: pl.DataFrame, edges: pl.DataFrame) -> pl.D
         )
         .sort("allocation")
     )
+
+
+def split_by_step(
+    allocations: pl.DataFrame, allocators: pl.DataFrame, steps: pl.DataFrame
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """For one rank's run of several steps, a row per step in which each buffer is held.
+
+    A step's memory runs from its `start_ns` to the next one's. A buffer from an earlier step has no
+    `alloc_ns`, and one that outlasts the step no `free_ns`.
+    """
+    steps = steps.sort("start_ns")
+
+    def place(name: str, otherwise: int) -> pl.Series:
+        times = allocations[name]
+        found = steps["start_ns"].search_sorted(times.fill_null(0), side="right").cast(pl.Int64)
+        return (found - 1).clip(lower_bound=0).set(times.is_null(), otherwise)
+
+    at = pl.col("at")
+    rows = (
+        allocations.with_columns(first=place("alloc_ns", 0), last=place("free_ns", len(steps) - 1))
+        .with_columns(at=pl.int_ranges("first", pl.max_horizontal("first", "last") + 1))
+        .explode("at")
+    )
+    rows = rows.with_columns(
+        *(
+            pl.when(at == pl.col("first")).then(name).alias(name)
+            for name in ("alloc_ns", "alloc_order")
+        ),
+        *(
+            pl.when(at == pl.col("last")).then(name).alias(name)
+            for name in ("free_ns", "free_order")
+        ),
+        step=steps["step"].gather(rows["at"]),
+    )
+    # Counters are for the whole run, which is what the step with the highest peak shows.
+    return rows, allocators.drop("step", strict=False).join(steps.select("step"), how="cross")

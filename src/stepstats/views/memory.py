@@ -48,7 +48,7 @@ def show_peak(screen: Screen, peak: Allocator | Peak, with_rank: bool) -> None:
     note = " (inferred)" if "holders" in peak["inferred"] else ""
     screen.heading(f"Memory peak {units.size(peak['peak_bytes'])}{note} on {where}, in {when}")
     if peak["baseline_bytes"] is None:
-        before = "What was held before the step is not in the trace, and not counted."
+        before = "What was held before the trace began is not known, and not counted."
     else:
         estimate = "About " if "baseline_bytes" in peak["inferred"] else ""
         before = f"{estimate}{units.size(peak['baseline_bytes'])} was held before the step."

@@ -4,6 +4,7 @@ from stepstats.analysis.summary import Cost, Summary
 from stepstats.trace import units
 from stepstats.views import memory
 from stepstats.views.failure import headline
+from stepstats.views.kernels import short_kernel_name
 from stepstats.views.text import Screen, bar
 
 MAX_DEVICE_ROWS = 8
@@ -13,8 +14,8 @@ MIN_MODULE_ROWS = 4
 def show(screen: Screen, answer: Summary) -> None:
     for failure in answer["out_of_memory"][:1]:
         screen.say(f"{headline(failure)} `stepstats memory` has the report.", "bold red")
-    if answer["wall_ns"] is not None:
-        _time(screen, answer, answer["wall_ns"])
+    if answer["elapsed_ns"] is not None:
+        _time(screen, answer, answer["elapsed_ns"])
     if answer["peaks"]:
         _memory(screen, answer)
     else:
@@ -24,17 +25,18 @@ def show(screen: Screen, answer: Summary) -> None:
         )
 
 
-def _time(screen: Screen, answer: Summary, wall_ns: int) -> None:
+def _time(screen: Screen, answer: Summary, elapsed_ns: int) -> None:
     steps, ranks = answer["steps"], answer["ranks"]
     on_ranks = f" on {ranks} ranks" if ranks > 1 else ""
     mean = f"the mean of {steps} steps" if steps > 1 else "one step"
-    screen.heading(f"Step time {units.duration(wall_ns / steps)}, {mean}{on_ranks}")
+    screen.heading(f"Step time {units.duration(elapsed_ns / steps)}, {mean}{on_ranks}")
     busy = [
         (f"rank {device['rank']} " if ranks > 1 else "")
-        + f"{device['name']} {units.share(device['busy_ns'], wall_ns) or '0%'}"
+        + f"{device['name']} {units.share(device['busy_ns'], elapsed_ns) or '0%'}"
         for device in answer["devices"][:MAX_DEVICE_ROWS]
     ]
-    screen.say(f"Busy: {', '.join(busy)}.")
+    if busy:
+        screen.say(f"Busy: {', '.join(busy)}.")
     whole_ns = answer["time_ns"]
     phases = [f"{p['name']} {units.share(p['time_ns'], whole_ns)}" for p in answer["phases"]]
     if phases:
@@ -45,13 +47,42 @@ def _time(screen: Screen, answer: Summary, wall_ns: int) -> None:
         parts_ns = (cost["forward_ns"], cost["backward_ns"], cost["time_ns"])
         times = [units.duration(ns / steps / ranks) if ns else None for ns in parts_ns]
         share = cost["time_ns"] / whole_ns
-        return [cost["name"], *times, units.share(share, 1), bar(share)]
+        return [short_kernel_name(cost["name"]), *times, units.share(share, 1), bar(share)]
 
+    _accelerators(screen, answer)
     figures = ["Forward", "Backward", "Per step", "Share", ""]
     screen.table(["<Module", *figures], [row(cost) for cost in answer["modules"]])
     # A compiled or functional model has too few modules to say much.
     if len(answer["modules"]) < MIN_MODULE_ROWS:
         screen.table(["<Op", *figures], [row(cost) for cost in answer["top_ops"]])
+
+
+def _accelerators(screen: Screen, answer: Summary) -> None:
+    """Each one's step, as shares. Work on several streams can overlap."""
+    rows: list[list[str | None]] = []
+    for device in answer["devices"][:MAX_DEVICE_ROWS]:
+        if (causes := device["idle_causes_ns"]) is not None:
+            idle_ns = sum(causes.values())
+            parts_ns = (
+                device["compute_ns"],
+                device["copy_ns"],
+                device["communication_ns"],
+                idle_ns,
+            )
+            worst = sorted(causes.items(), key=lambda cause: -cause[1])[:2]
+            rank = f"rank {device['rank']} " if answer["ranks"] > 1 else ""
+            rows.append(
+                [
+                    rank + device["name"],
+                    *(units.share(ns or 0, device["busy_ns"] + idle_ns) for ns in parts_ns),
+                    ", ".join(
+                        f"{cause.replace('_', ' ')} {units.share(ns, device['busy_ns'] + idle_ns)}"
+                        for cause, ns in worst
+                        if ns
+                    ),
+                ]
+            )
+    screen.table(["<Device", "Compute", "Copies", "Comms", "Idle", "<Waiting for"], rows)
 
 
 def _memory(screen: Screen, answer: Summary) -> None:

@@ -1,0 +1,173 @@
+"""The events of a Chrome-style JSON trace, in batches, from files that may not be valid JSON.
+
+Producers write names without escaping them, and jobs die mid-write. Text is decoded in large batches,
+and where that fails an event at a time, so one bad event costs only itself.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import msgspec
+import polars as pl
+
+from stepstats.formats.source import Source
+from stepstats.trace import units
+
+BATCH_BYTES = 4 << 20
+MAX_EVENT_BYTES = 16 << 20
+MAX_METADATA_BYTES = 64 << 20
+# How many objects in a row one event can hold, in a list or a string, and still be read.
+MAX_INNER_OBJECTS = 256
+
+E = TypeVar("E")
+
+_BARE_LIST = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+# Between two events, though also between two objects inside one.
+_GAP = re.compile(rb'\}\s*,\s*(?=\{\s*")')
+_LIST_END = re.compile(rb'(?:\}|\A)\s*,?\s*\](?=\s*(?:,\s*"[^"]*"\s*:|\}?\s*\Z))')
+
+
+def is_json(head: bytes) -> bool:
+    return bool(re.match(rb"(?:\xef\xbb\xbf)?\s*[\[{]", head))
+
+
+def time_ns(micros: pl.Expr) -> pl.Expr:
+    """From a column of JSON numbers as bytes. Through a float they would lose nanoseconds."""
+    text = micros.cast(pl.String, strict=False).str.strip_chars('"')
+    return text.cast(pl.Decimal(24, 3), strict=False).to_physical().cast(pl.Int64, strict=False)
+
+
+class Events(Generic[E]):
+    """Iterate once for the batches. `metadata` and `warnings` are complete after that."""
+
+    def __init__(self, source: Source, event_type: type[E]) -> None:
+        # The text outside the list of events.
+        self.metadata = b""
+        self._source = source
+        self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
+        self._one = msgspec.json.Decoder(event_type, strict=False)
+        self._read = self._unreadable = 0
+        self._ended = False
+
+    def __iter__(self) -> Iterator[list[E]]:
+        chunks = self._source.chunks()
+        text = self._up_to_events(chunks)
+        try:
+            for chunk in chunks:
+                text += chunk
+                if len(text) >= (MAX_METADATA_BYTES if self._ended else BATCH_BYTES):
+                    yield self._take(text, chunks)
+            yield self._take_batch(text) + self._take_one_by_one(text, is_last=True)
+        except RecursionError as error:
+            raise self._source.error("its JSON is nested past the limit of 500 levels") from error
+        self.metadata += text
+        if not self._read and (self._unreadable or not self._ended):
+            raise self._source.damaged("none of its events can be read")
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = []
+        if self._unreadable:
+            events = units.count(self._unreadable, "event")
+            warnings.append(f"{events} could not be read, and the rest was")
+        if not self._ended or self._source.cut_short:
+            warnings.append("the file ends early; every whole event was read")
+        return warnings
+
+    def _up_to_events(self, chunks: Iterator[bytes]) -> bytearray:
+        text = bytearray()
+        for chunk in chunks:
+            searched = max(len(text) - 256, 0)
+            text += chunk
+            if opening := _BARE_LIST.match(text[:4096]) or _EVENTS_KEY.search(text, searched):
+                self.metadata = bytes(text[: opening.start()])
+                return text[opening.end() :]
+            if len(text) > MAX_METADATA_BYTES:
+                raise self._too_long("its metadata", MAX_METADATA_BYTES)
+        if re.search(rb"\}\s*\Z", text[-256:]) and text.count(b"{") == text.count(b"}"):
+            raise self._source.error("the trace has nothing recorded in it")
+        raise self._source.damaged("it ends before its first event")
+
+    def _take(self, text: bytearray, chunks: Iterator[bytes]) -> list[E]:
+        """Remove the whole events from the front of `text`."""
+        if self._ended:
+            raise self._too_long("its metadata", MAX_METADATA_BYTES)
+        events = self._take_batch(text) or self._take_one_by_one(text, is_last=False)
+        if len(text) > MAX_EVENT_BYTES and not self._ended:
+            raise self._too_long("an event", MAX_EVENT_BYTES)
+        # One event fills the batch. Read well ahead, so as not to scan it again for every chunk.
+        if len(text) >= BATCH_BYTES:
+            wanted = len(text) + BATCH_BYTES
+            while len(text) < wanted and (chunk := next(chunks, b"")):
+                text += chunk
+        return events
+
+    def _take_batch(self, text: bytearray) -> list[E]:
+        gaps = list(_GAP.finditer(bytes(text[-8192:])))
+        if self._ended or not gaps:
+            return []
+        offset = max(len(text) - 8192, 0)
+        try:
+            events: list[E] = self._many.decode(b"[%b]" % text[: offset + gaps[-1].start() + 1])
+        except ValueError:
+            return []
+        del text[: offset + gaps[-1].end()]
+        self._read += len(events)
+        return events
+
+    def _take_one_by_one(self, buffer: bytearray, is_last: bool) -> list[E]:
+        text = bytes(buffer)
+        gaps = list(_GAP.finditer(text))
+        starts = [0, *(gap.end() for gap in gaps)]
+        ends = [*(gap.start() + 1 for gap in gaps), len(text)]
+        events: list[E] = []
+        piece = 0
+        while piece < len(starts) and not self._ended:
+            start = starts[piece]
+            event, pieces = self._shortest(text, start, ends[piece : piece + MAX_INNER_OBJECTS])
+            if piece + pieces == len(starts) and not is_last:
+                del buffer[:start]  # It may go on in text that is still to come.
+                break
+            whole = text[start : ends[piece + pieces - 1]]
+            if event is None and (ending := self._ending(whole)):
+                event, rest = ending
+                self._ended = True
+                del buffer[: start + rest]
+                whole = whole[:rest]
+            if event is not None:
+                events.append(event)
+            elif self._ended or piece + pieces < len(starts):
+                # Pieces from inside a bad event have no phase, and do not count again.
+                self._unreadable += len(
+                    re.findall(rb'"ph"\s*:', text[start : ends[piece]][: len(whole)])
+                )
+            piece += 1 if event is None else pieces
+        if is_last and not self._ended:
+            buffer.clear()
+        self._read += len(events)
+        return events
+
+    def _shortest(self, text: bytes, start: int, ends: list[int]) -> tuple[E | None, int]:
+        """The event at `start`, or None, and how many pieces it took to find that out."""
+        for pieces, end in enumerate(ends, 1):
+            try:
+                return self._one.decode(text[start:end]), pieces
+            except ValueError as error:
+                if "truncated" not in str(error):
+                    return None, pieces
+        return None, len(ends)
+
+    def _ending(self, text: bytes) -> tuple[E | None, int] | None:
+        """If the list of events closes in `text`, its last event and where the list ends."""
+        for closing in _LIST_END.finditer(text):
+            last = text[: closing.start() + 1]
+            event, _ = self._shortest(last, 0, [len(last)])
+            # A list inside a bad event can look the same, but then that event's braces are open.
+            if event is not None or last.count(b"{") == last.count(b"}"):
+                return event, closing.end()
+        return None
+
+    def _too_long(self, what: str, limit_bytes: int) -> Exception:
+        return self._source.error(f"{what} is longer than the limit of {units.size(limit_bytes)}")

@@ -1,0 +1,184 @@
+"""Kineto JSON to Trace."""
+
+import re
+
+import polars as pl
+
+from stepstats.formats import clock, json_events, pytorch_memory, pytorch_ops
+from stepstats.formats.kineto import events, stacks
+from stepstats.formats.source import Source
+from stepstats.trace import intervals, lifetimes, units
+from stepstats.trace.model import Trace, make_trace, with_key
+from stepstats.trace.schema import conform, end_ns, is_device_work, is_host
+
+FORMAT = "Kineto"
+
+_SIGNS = re.compile(
+    rb'"(schemaVersion|deviceProperties|distributedInfo|baseTimeNanoseconds)"\s*:'
+    rb'|"cat"\s*:\s*"(cpu_op|Operator|[kK]ernel|\w+_runtime|user_annotation|python_function)"'
+)
+# Spans that repeat other work, or describe the profiler itself.
+_IGNORED = ["trace", "gpu_user_annotation", "python_function", "overhead", "cuda_profiler_range"]
+# c10::DeviceType. HIP builds call their devices CUDA.
+_DEVICE_TYPES = {0: "CPU", 1: "GPU", 6: "GPU", 12: "XPU", 13: "MPS", 15: "HPU", 19: "MTIA"}
+_EPOCH_NS = 10**18
+
+
+def recognises(source: Source) -> bool:
+    head = source.head
+    if not json_events.is_json(head):
+        return False
+    signs = {match[1] for match in _SIGNS.finditer(head)}
+    # Other JSON has a schemaVersion too.
+    return bool(signs - {b"schemaVersion"}) or bool(signs and b'"traceEvents"' in head)
+
+
+def read(source: Source) -> Trace:
+    decoded = events.decode(source)
+    warnings = decoded.warnings
+    spans, memory = (
+        _on_clock(rows, decoded.base_ns, warnings) for rows in (decoded.spans, decoded.memory)
+    )
+    rank = decoded.rank
+    del decoded
+    spans = _classified(spans, warnings)
+    frames = spans.filter(category="python_function")
+    steps, spans = _steps(spans.drop_nulls("kind"))
+    ops = pytorch_ops.to_ops(stacks.placed(spans, frames))
+    del spans, frames
+    tables = {"ops": ops, "steps": steps, "edges": _stream_waits(ops)}
+    if len(memory):
+        tables |= _memory_tables(memory, ops, steps, warnings)
+    return with_key(make_trace(FORMAT, warnings, **tables), rank=pl.lit(rank))
+
+
+def _on_clock(rows: pl.DataFrame, base_ns: int, warnings: list[str]) -> pl.DataFrame:
+    rows = clock.possible(rows, warnings).with_columns(lane=pl.format("thread {}", "tid"))
+    start = pl.col("start_ns")
+    return rows.with_columns(
+        start_ns=start + pl.when(start.min() < _EPOCH_NS).then(base_ns).otherwise(0)
+    )
+
+
+def _classified(spans: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
+    category = pl.col("category")
+    spans = spans.with_columns(kind=pytorch_ops.kind(category, pl.col("op")))
+    unknown = spans.filter(pl.col("kind").is_null(), ~category.is_in(_IGNORED))["category"]
+    if len(unknown):
+        names = ", ".join(unknown.unique().sort().head(5))
+        warnings.append(
+            f"set aside {units.count(len(unknown), 'event')} of unknown category: {names}"
+        )
+    vendors = spans["category"].unique().str.extract("^(mtia|xpu|hpu|privateuse1)_").drop_nulls()
+    accelerator = str(vendors.min() or "gpu").upper()
+    on_device = ~is_host.fill_null(True)
+    return spans.with_columns(
+        device=pl.when(on_device)
+        .then(accelerator + ":" + pl.col("device").str.extract(r"(\d+)").fill_null("0"))
+        .otherwise(pl.lit("CPU:0")),
+        lane=pl.when(on_device)
+        .then("stream " + pl.col("tid").str.strip_prefix("stream "))
+        .otherwise("lane"),
+        # The file does not say which thread has which of PyTorch's numbers.
+        thread=pl.lit(1, pl.Int64),
+        forward_thread=(pl.col("forward_thread") > 0).cast(pl.Int64),
+    )
+
+
+def _steps(spans: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The step markers, and the other spans in order, each in the step where it starts."""
+    is_marker = pl.col("op").str.starts_with("ProfilerStep#")
+    number = pl.col("op").str.extract(r"#(\d{1,15})$").cast(pl.Int64)
+    steps = (
+        spans.filter(is_marker)
+        .select("start_ns", end_ns, step=number)
+        .drop_nulls()
+        .sort("start_ns")
+        .unique("step", keep="first", maintain_order=True)
+    )
+    spans = spans.filter(~is_marker).sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
+    if steps.is_empty():
+        return steps, spans.with_columns(step=0)
+    following = steps["start_ns"].search_sorted(spans["start_ns"], side="right").cast(pl.Int64)
+    # An annotation around whole steps, such as an epoch, belongs to none of them.
+    next_end_ns = steps["end_ns"].extend_constant(None, 1).gather(following)
+    around = ((pl.col("kind") == "range") & (end_ns >= next_end_ns)).fill_null(False)
+    step = steps["step"].gather((following - 1).clip(lower_bound=0))
+    return steps, spans.with_columns(step).filter(~around)
+
+
+def _stream_waits(ops: pl.DataFrame) -> pl.DataFrame:
+    """Control edges for waits on a CUDA event, where the profiler was told to record them."""
+    waits = ops.filter(pl.col("wait_on_record") >= 0, pl.col("parent").is_not_null())
+    if waits.is_empty():
+        return conform("edges")
+    # Correlation ids rise in the order of the calls.
+    work = (
+        ops.filter(is_device_work)
+        .drop_nulls("correlation")
+        .select("id", "device", "lane", "correlation")
+    )
+
+    def closest(rows: pl.DataFrame, strategy: str, name: str) -> pl.DataFrame:
+        return rows.sort("correlation").join_asof(
+            work.rename({"id": name}).sort("correlation"),
+            on="correlation",
+            by=["device", "lane"],
+            strategy=strategy,  # type: ignore[arg-type]
+            check_sortedness=False,
+        )
+
+    waits = closest(waits.drop_nulls("correlation"), "forward", "next_work").with_columns(
+        lane=pl.format("stream {}", "wait_on_stream"), correlation="wait_on_record"
+    )
+    host_waits = pl.col("op").str.contains("Sync")
+    return (
+        closest(waits, "backward", "producer")
+        .select(
+            "producer",
+            consumer=pl.when(host_waits).then("parent").otherwise("next_work"),
+            control=True,
+        )
+        .drop_nulls()
+    )
+
+
+def _memory_tables(
+    memory: pl.DataFrame, ops: pl.DataFrame, steps: pl.DataFrame, warnings: list[str]
+) -> dict[str, pl.DataFrame]:
+    kind = pl.col("device_type").replace_strict(_DEVICE_TYPES, default="DEVICE")
+    memory = memory.drop_nulls("delta_bytes").with_columns(
+        time_ns="start_ns",
+        device=pl.format("{}:{}", kind, pl.col("device_id").fill_null(0).clip(lower_bound=0)),
+    )
+    inner = intervals.enclosing(memory, ops.filter(pl.col("kind").is_in(["op", "range"])), ["lane"])
+    memory = memory.with_columns(op_id=pytorch_ops.allocating_ops(ops, inner)).sort(
+        "time_ns", maintain_order=True
+    )
+    failures = memory.filter(name="[OutOfMemory]").with_columns(
+        requested_bytes="delta_bytes", allocator=pytorch_memory.allocator_name(pl.col("device"))
+    )
+    memory = memory.filter(pl.col("name") == "[memory]", pl.col("delta_bytes").abs() < 2**50)
+    if memory["address"].has_nulls():
+        warnings.append("memory events have no addresses, so frees were matched by size")
+        memory = memory.with_columns(address=_stand_in_address())
+    allocations, allocators = pytorch_memory.to_buffers(memory, None)
+
+    by_node = allocations.with_columns(
+        op_id=pytorch_ops.dataflow_nodes(ops)
+        .gather(allocations["op_id"])
+        .fill_null(allocations["op_id"])
+    )
+    allocations = allocations.with_columns(lifetimes.with_categories(by_node, ops)["category"])
+    if len(steps):
+        allocations, allocators = lifetimes.split_by_step(allocations, allocators, steps)
+        at = steps["start_ns"].search_sorted(failures["time_ns"], side="right").cast(pl.Int64)
+        failures = failures.with_columns(steps["step"].gather((at - 1).clip(lower_bound=0)))
+    return {"allocations": allocations, "allocators": allocators, "failures": failures}
+
+
+def _stand_in_address() -> pl.Expr:
+    """Pairs each free with the latest buffer of its size that is still held."""
+    delta = pl.col("delta_bytes")
+    depth = delta.sign().cum_sum().over("device", delta.abs()) + (delta < 0)
+    return pl.struct(size=delta.abs(), depth=depth).rank("dense").cast(pl.Int64)
