@@ -1,0 +1,1 @@
+"""Recording jitted JAX functions."""

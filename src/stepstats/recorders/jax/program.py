@@ -1,0 +1,139 @@
+"""What is known of a compiled function before it runs: its instructions and its memory plan."""
+
+import re
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from stepstats.messages._schema.hlo_pb2 import HloAssignment, HloInstruction
+from stepstats.recorders.jax import flops, origins
+from stepstats.recorders.jax.hlo import Array, Module, arrays, node_name
+from stepstats.trace.schema import TABLES, Int, Text
+
+COUNTER = "XLA's arguments, outputs and temporaries"
+_PASS_ON = ("bitcast", "while", "copy", "opt-barrier", "add-dependency", "all-reduce-done")
+
+
+class Slice(NamedTuple):
+    """Where XLA keeps a value."""
+
+    block: int
+    offset: int
+    size: int
+
+
+class Argument(NamedTuple):
+    bytes: int
+    label: str
+    category: str
+
+
+class Program:
+    def __init__(self, compiled: Any) -> None:
+        self.executable = compiled.runtime_executable()
+        self.module = Module(self.executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+        self.origins = origins.describe(self.module)
+        self.devices = [device_name(device) for device in self.executable.local_devices()]
+        self.sizes = sizes = compiled.memory_analysis()
+        self.counter_bytes: int = (
+            sizes.argument_size_in_bytes
+            + sizes.output_size_in_bytes
+            + sizes.temp_size_in_bytes
+            - sizes.alias_size_in_bytes
+        )
+        self.assignment = HloAssignment.FromString(sizes.serialized_buffer_assignment_proto)
+        self.blocks = {
+            index: block
+            for index, block in enumerate(self.assignment.blocks)
+            if not (block.is_constant or block.is_thread_local)
+        }
+        self.slices = {
+            part.value_id: Slice(index, part.offset, part.size)
+            for index, block in self.blocks.items()
+            for part in block.slices
+        }
+        self._defined = {
+            (value.defined_at.instruction_id, *value.defined_at.shape_index): value.id
+            for value in self.assignment.values
+        }
+        self._given = self.module.given_to_parameters()
+        self.instructions = self._instructions()
+
+    def outputs(self, instruction: HloInstruction) -> list[tuple[Array, int | None]]:
+        """Each array of the result, with the id of its value."""
+        return [(a, self._value(instruction.id, a.path)) for a in arrays(instruction.shape)]
+
+    def inputs(self, instruction: HloInstruction) -> list[tuple[Array, int | None]]:
+        return [each for i in self.module.operands(instruction) for each in self.outputs(i)]
+
+    def arguments(self) -> dict[int, Argument]:
+        """By block."""
+        labels = {
+            # JAX escapes the quotes in a name such as params['w'].
+            i.parameter_number: i.origin.op_name.replace("\\'", "'") or i.name
+            for i in self.module.entry.instructions
+            if i.opcode == "parameter"
+        }
+        return {
+            index: Argument(block.size, label, _category(label))
+            for index, block in self.blocks.items()
+            if block.is_argument and (label := labels[block.parameter_number])
+        }
+
+    def _value(self, id_: int, path: tuple[int, ...]) -> int | None:
+        """Follow an array back through all that only passes it on, to where it was defined."""
+        while (id_, *path) not in self._defined:
+            instruction = self.module.instructions[id_]
+            operands = instruction.operand_ids
+            if id_ in self._given:
+                id_ = self._given[id_]
+            elif instruction.opcode in ("call", "conditional"):
+                id_ = self.module.computations[instruction.called_computation_ids[0]].root_id
+            elif instruction.opcode == "tuple":
+                id_, path = operands[path[0]], path[1:]
+            elif instruction.opcode == "get-tuple-element":
+                id_, path = operands[0], (instruction.tuple_index, *path)
+            elif instruction.opcode in _PASS_ON:
+                id_ = operands[0]
+            else:
+                return None
+        return self._defined[id_, *path]
+
+    def _instructions(self) -> pl.DataFrame:
+        """What each instruction's rows of `ops` have in common, and the ids of its callers."""
+        rows = []
+        for instruction, callers in self.module.with_callers():
+            inputs = [array for array, _ in self.inputs(instruction)]
+            count = flops.count(self.module, instruction) or None
+            results = arrays(instruction.shape)[: 1 if instruction.custom_call_target else None]
+            moved = sum(array.size_bytes or 0 for array in (*inputs, *results))
+            rows.append(
+                {
+                    "instruction": instruction.id,
+                    "hlo_op": instruction.name,
+                    "callers": [caller.id for caller in callers],
+                    "node": node_name(instruction.name),
+                    **self.origins[instruction.id]._asdict(),
+                    "input_shapes": str([array.shape for array in inputs]),
+                    "flops": count,
+                    "moved_bytes": count and moved,
+                }
+            )
+        keys = {"instruction": Int, "hlo_op": Text, "callers": pl.List(Int)}
+        types = {**TABLES["ops"], **keys}
+        return pl.DataFrame(rows, schema={name: types[name] for name in rows[0]})
+
+
+def device_name(device: Any) -> str:
+    return f"{device.platform.upper()}:{device.local_hardware_id or 0}"
+
+
+def allocator_name(device: str) -> str:
+    return f"xla_{device.lower()}"
+
+
+def _category(label: str) -> str:
+    """JAX does not know what an argument is for, so this goes by the usual names."""
+    if re.search(r"(?<![a-z])(opt|optimi[sz]er)(?![a-z])", label):
+        return "optimizer state"
+    return "parameter" if re.search("param|weight", label) else "input"

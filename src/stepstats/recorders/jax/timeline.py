@@ -1,0 +1,115 @@
+"""The profiler's events as rows of `ops`."""
+
+import polars as pl
+
+from stepstats.formats.xspace.planes import Planes
+from stepstats.recorders.jax.program import Program
+from stepstats.trace.schema import Int, Text, end_ns
+
+_END = "end: "
+_TASK = "ThreadpoolListener::StartRegion"
+_RESUMED = "ThunkExecutor::Execute"
+_on_host = pl.col("plane").str.starts_with("/host:")
+
+
+def to_ops(planes: Planes, program: Program) -> pl.DataFrame:
+    """In order of start, each with its `instruction` and whether it `wraps` other ops."""
+    events = planes.with_stats("hlo_op", "hlo_module", "device_ordinal", "run_id").cast(
+        {"hlo_op": Text, "hlo_module": Text, "device_ordinal": Int, "run_id": Int}
+    )
+    accelerator = pl.col("plane").str.extract(r"^/device:(\w+:\d+)")
+    on_cpu = program.devices[0].startswith("CPU")
+    ops = (
+        events.filter(
+            pl.col("hlo_op").is_not_null(),
+            pl.col("hlo_module") == program.module.proto.name,
+            # An accelerator's other lines repeat this work.
+            _on_host if on_cpu else pl.col("line").str.contains("^(Stream #|XLA Ops$)"),
+        )
+        .with_columns(
+            device=pl.coalesce(accelerator, pl.format("CPU:{}", "device_ordinal"), pl.lit("CPU:0")),
+            kind=pl.lit("op" if on_cpu else "kernel"),
+        )
+        .sort("start_ns", -pl.col("duration_ns"))
+        # An earlier call that nobody waited for may still have been running.
+        .filter(pl.col("run_id").eq_missing(pl.col("run_id").last().over("device")))
+    )
+    ops = (
+        _until_finished(ops, events)
+        .select("hlo_op", "device", "kind", "start_ns", "duration_ns", "event_ns", lane="line")
+        .join(program.instructions, on="hlo_op", how="left", maintain_order="left")
+        .with_columns(
+            pl.col("node", "op").fill_null(pl.col("hlo_op")),
+            id=pl.int_range(pl.len()),
+            placement="device",
+        )
+    )
+    ops = _with_parents(ops).with_columns(wraps=pl.col("id").is_in(pl.col("parent").implode()))
+    ops = _around_children(ops)
+    # One instruction can launch several kernels. Only outside loops is it known to have run once.
+    longest = pl.col("duration_ns").rank("ordinal", descending=True).over("device", "hlo_op") == 1
+    counts = pl.lit(True) if on_cpu else longest & (pl.col("callers").list.len() == 0)
+    return ops.with_columns(pl.when(counts, ~pl.col("wraps")).then(pl.col("flops", "moved_bytes")))
+
+
+def _until_finished(ops: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
+    """The event of an op that uses the thread pool covers only handing the work out.
+
+    The pool's task that finishes the op goes on to run all that waited for it, and only then
+    writes a marker. So the op ended at the marker, or as that task began other work.
+    """
+    name = pl.col("name")
+    events = events.sort("start_ns").with_columns(
+        task_ns=pl.when(name == _TASK).then("start_ns").forward_fill().over("line_id")
+    )
+    markers = events.filter(name.str.starts_with(_END)).select(
+        "task_ns", hlo_op=name.str.strip_prefix(_END), marker_ns="start_ns", finisher="line_id"
+    )
+    other_work = events.filter(pl.col("hlo_op").is_not_null() | (name == _RESUMED)).select(
+        finisher="line_id", next_ns="start_ns"
+    )
+    ops = _with_next(ops.with_row_index("row"), "start_ns", markers, "marker_ns", by="hlo_op")
+    ops = ops.with_columns(since_ns=pl.max_horizontal("start_ns", "task_ns") + 1)
+    done_ns = pl.min_horizontal("marker_ns", "next_ns").fill_null(end_ns)
+    # A marker names no device, so with several it may be another's, and can only lengthen an op.
+    shared = pl.col("device").n_unique() > 1
+    done_ns = pl.when(shared).then(pl.max_horizontal(end_ns, done_ns)).otherwise(done_ns)
+    return (
+        _with_next(ops, "since_ns", other_work, "next_ns", by="finisher")
+        .with_columns(event_ns="duration_ns", duration_ns=done_ns - pl.col("start_ns"))
+        .sort("row")
+    )
+
+
+def _with_next(
+    rows: pl.DataFrame, after: str, others: pl.DataFrame, time: str, by: str
+) -> pl.DataFrame:
+    return rows.sort(after).join_asof(
+        others, left_on=after, right_on=time, by=by, strategy="forward", check_sortedness=False
+    )
+
+
+def _around_children(ops: pl.DataFrame) -> pl.DataFrame:
+    """A loop, branch or call lasts until the last op inside it has ended."""
+    ops = ops.with_columns(duration_ns=pl.when("wraps").then("event_ns").otherwise("duration_ns"))
+    while True:
+        last = ops.group_by(id="parent").agg(last_ns=end_ns.max())
+        reached = ops.join(last, on="id", how="left", maintain_order="left").select(
+            duration_ns=pl.max_horizontal(end_ns, "last_ns") - pl.col("start_ns")
+        )
+        if reached["duration_ns"].equals(ops["duration_ns"]):
+            return ops
+        ops = ops.with_columns(reached["duration_ns"])
+
+
+def _with_parents(ops: pl.DataFrame) -> pl.DataFrame:
+    """A loop's body moves between threads, so the program says what is nested, not the lanes."""
+    inner = ops.filter(pl.col("callers").list.len() > 0).explode("callers")
+    found = inner.select("id", "device", "start_ns", caller="callers").join_asof(
+        ops.select("device", "start_ns", caller="instruction", parent="id"),
+        on="start_ns",
+        by=["device", "caller"],
+        check_sortedness=False,
+    )
+    latest = found.group_by("id").agg(pl.col("parent").max())
+    return ops.join(latest, on="id", how="left", maintain_order="left")
