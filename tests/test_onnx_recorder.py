@@ -303,12 +303,14 @@ session = onnxruntime.InferenceSession("m.onnx")
 recorder = stepstats.Recorder("run", skip=1)
 stepstats.Recorder().run(session.run, None, {"x": np.ones(1, "f"), "n": np.array([1])})
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + (%d << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_AS, (used + (1000 << 20), resource.RLIM_INFINITY))
 %s
 try:
     recorder.run(session.run, None, {"x": np.ones(1, "f"), "n": np.array([1 << 26])})
 except Exception as error:
     print(type(error).__module__, *error.__notes__)
+peak_kib = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+assert peak_kib < 1 << 20, "the twin went over the limit"
 """
 
 
@@ -320,9 +322,9 @@ def run_out_of_memory(folder, before=""):
     )
     onnx.save(built, folder / "m.onnx")
     # Room for a and b once, but not in the user's session and in the twin.
-    command = [sys.executable, "-c", CAPPED % (1000, before)]
+    command = [sys.executable, "-c", CAPPED % before]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.stdout.startswith("onnxruntime"), done.stderr
+    assert done.returncode == 0 and done.stdout.startswith("onnxruntime"), done.stderr
     assert "Current usage from device" in done.stdout
     trace = stepstats.load(folder / "run")
     ((requested_bytes, op_id),) = trace.failures.select("requested_bytes", "op_id").rows()
@@ -334,8 +336,13 @@ def run_out_of_memory(folder, before=""):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
 class TestOutOfMemory:
-    def test_the_holders_are_named(self, tmp_path):
-        _, holders = run_out_of_memory(tmp_path)
+    @pytest.mark.parametrize(
+        "before",
+        ["", "resource.setrlimit(resource.RLIMIT_AS, (used + (1000 << 20),) * 2)"],
+        ids=["soft limit", "hard limit"],
+    )
+    def test_the_holders_are_named(self, tmp_path, before):
+        _, holders = run_out_of_memory(tmp_path, before)
         assert holders == {"x": 4, "n": 8, "a": 1 << 28, "b": 1 << 28}
 
     def test_without_a_twin_the_report_says_what_it_knows(self, tmp_path):

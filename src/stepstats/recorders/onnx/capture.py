@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
-import onnxruntime
 import polars as pl
 
 from stepstats.errors import StepstatsError
@@ -12,7 +11,7 @@ from stepstats.formats.onnx.events import Execution, Run, is_run, placement, run
 from stepstats.formats.onnx.graph import as_graph_def
 from stepstats.formats.onnx.profile import Failure, read_profile, trace_of_run
 from stepstats.recorders.capture import Call, Capture, Captured
-from stepstats.recorders.onnx import twin
+from stepstats.recorders.onnx import room, twin
 from stepstats.trace.model import Trace
 
 # The first run plans one block for all its tensors, and the second is the first to touch it.
@@ -33,7 +32,7 @@ class OnnxCapture(Capture):
         assert call is not None
         if call.target.__name__ not in _METHODS:
             raise StepstatsError(f"of a session's methods, only {' and '.join(_METHODS)} record")
-        self._call = call
+        self._call, self._limit_bytes = call, room.address_limit_bytes()
 
     def collect(self) -> Captured:
         call = self._call
@@ -47,9 +46,10 @@ class OnnxCapture(Capture):
         context = replay.context
         last_run = [event for event in replay.events if event["ts"] >= starts[-1]]
         captured = Captured(read_profile(last_run, context))
-        if self.opts.record_partition_graphs and context.source and context.graph:
+        if self.opts.record_partition_graphs and context.graph:
             graphs = captured.message.function_graphs.add()
-            graphs.pre_optimization_graph.CopyFrom(as_graph_def(context.source))
+            if context.source:
+                graphs.pre_optimization_graph.CopyFrom(as_graph_def(context.source))
             if context.graph is not context.source:
                 graphs.post_optimization_graph.CopyFrom(as_graph_def(context.graph))
         return captured
@@ -69,31 +69,23 @@ class OnnxCapture(Capture):
         warnings = ["ONNX Runtime names no holders or source lines: these come from its graph"]
         if request is None:
             warnings.append("ONNX Runtime did not say how much it asked for")
-        _release_arena(call)
+        room.release_arenas(call)
         with suppress(Exception):  # There may be no room for a twin.
-            replay = twin.replay(call, 1)
+            replay = twin.replay(call, 1, room.limited_to(room.left_under(self._limit_bytes)))
             (run,), _ = runs_of(replay.events, replay.context.origin_ns, replay.context.device_ids)
             if (row := _failed_row(run, message, replay.error)) is not None:
-                run.executions[row:] = [replace(run.executions[row], listed_outputs=[])]
+                # The twin's op may have got its memory, which the user's did not.
+                run.executions[row:] = [
+                    replace(
+                        run.executions[row],
+                        listed_outputs=[],
+                        arena_peak_bytes=None,
+                        arena_held_bytes=None,
+                    )
+                ]
                 run.end_ns = max(execution.end_ns for execution in run.executions)
                 return trace_of_run(run, replay.context, warnings, failure)
         return _without_replay(call, failure, warnings)
-
-
-def _release_arena(call: Call) -> None:
-    """Have the user's arenas give back what the failed run left free, to make room for the twin.
-
-    They do that at the end of a run, even of one that is stopped before its first op.
-    """
-    session = twin.session_of(call)
-    for provider, given in session.get_provider_options().items():
-        options = onnxruntime.RunOptions()
-        options.terminate, options.log_severity_level = True, twin.FATAL_ONLY
-        device = placement(provider, {provider: int(given.get("device_id", 0))})
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", device.lower())
-        with suppress(Exception):
-            outputs = [value.name for value in session.get_outputs()]
-            session._sess.run(outputs, twin.feeds_of(call), options)
 
 
 def _failed_row(run: Run, message: str, replay_error: Exception | None) -> int | None:
@@ -108,7 +100,9 @@ def _failed_row(run: Run, message: str, replay_error: Exception | None) -> int |
     same_request = _REQUEST.findall(str(replay_error)) == _REQUEST.findall(message)
     if replay_error and same_request and rows[-1:] == [len(run.executions) - 1]:
         return rows[-1]
-    return rows[0] if name and len(rows) == 1 and run.executions[rows[0]].parent is None else None
+    if replay_error and not name:
+        return None  # The op of that type that failed may be one that the twin never reached.
+    return rows[0] if len(rows) == 1 and run.executions[rows[0]].parent is None else None
 
 
 def _without_replay(call: Call, failure: Failure, warnings: list[str]) -> Trace:

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,9 @@ def feeds_of(call: Call) -> Mapping[str, Any]:
     return {}
 
 
-def replay(call: Call, runs: int) -> Replay:
+def replay(
+    call: Call, runs: int, around_runs: AbstractContextManager[None] | None = None
+) -> Replay:
     """Make the call `runs` times on a profiled twin of its session."""
     session = session_of(call)
     model, source = _model(session)
@@ -61,8 +63,9 @@ def replay(call: Call, runs: int) -> Replay:
             # ONNX Runtime's own method: a subclass's, or a wrapper, would repeat its side effects.
             run = getattr(_session_base(), call.target.__name__)
             try:
-                for _ in range(runs):
-                    run(twin, *call.args, **call.kwargs)
+                with around_runs or nullcontext():
+                    for _ in range(runs):
+                        run(twin, *call.args, **call.kwargs)
             except Exception as raised:
                 error = raised.with_traceback(None)
         finally:
