@@ -134,8 +134,10 @@ def test_an_eager_train_step():
         assert_identical(recorder.run(model.train_step, batch), twin.train_step(batch))
     assert_identical(state(model), state(twin))
     trace = trace_of(recorder)
-    assert flops_by_phase(trace) == FLOPS
+    # No graph optimiser removes the images' gradient.
+    assert flops_by_phase(trace) == FLOPS | {"backward": FLOPS["backward"] + FIRST_CONV}
     assert "optimizer" in trace.ops["phase"]
+    assert trace.ops["parent"].is_null().all()
     assert trace.allocations.filter(category="optimizer state")["bytes"].sum() >= 2 * WEIGHT_BYTES
 
 
@@ -241,6 +243,21 @@ def test_shapes_that_depend_on_values_are_not_guessed():
     _, trace = record(tf.function(lambda x: tf.where(x > 0)), tf.ones(5))
     assert "depend on values" in trace.warnings[0]
     assert not trace.allocators["baseline_known"].any()
+
+
+def test_a_loop_variable_that_grows_has_no_shape():
+    @tf.function
+    def step(x):
+        for _ in tf.range(3):
+            tf.autograph.experimental.set_loop_options(
+                shape_invariants=[(x, tf.TensorShape([None]))]
+            )
+            x = tf.concat([x, tf.sin(x)], 0)
+        return x
+
+    _, trace = record(step, tf.ones(2))
+    sines = trace.tensors.join(trace.ops.filter(op="Sin"), left_on="op_id", right_on="id")
+    assert sines["shape"].to_list() == [None] * 3
 
 
 def test_an_error_passes_through_and_recording_goes_on():

@@ -49,4 +49,21 @@ def with_scopes(ops: pl.DataFrame) -> pl.DataFrame:
     node, op = pl.col("node"), pl.col("op")
     names = ops.select("node", "op").unique()
     scopes = names.with_columns(module=module(node), phase=phase(node, op))
+    scopes = scopes.with_columns(module=_without_gradient_scope(scopes))
     return ops.join(scopes, on=["node", "op"], how="left", maintain_order="left")
+
+
+def _without_gradient_scope(scopes: pl.DataFrame) -> pl.Expr:
+    """A tape puts some gradients under their forward op's own name, which is no module."""
+    name = pl.col("module")
+    forward = scopes.filter(phase="forward")["module"]
+    known = level = forward.drop_nulls().unique()
+    while len(level := level.str.extract(r"^(.+)/").drop_nulls().unique()):
+        known = pl.concat([known, level])
+    outer = name.str.extract(r"^(.+)/")
+    is_extra = (
+        pl.col("node").str.contains(r"(^|/)gradient_tape(_\d+)?/")
+        & ~name.is_in(known.implode())
+        & outer.is_in(known.implode()).fill_null(forward.has_nulls())
+    )
+    return pl.when(is_extra).then(outer).otherwise(name)

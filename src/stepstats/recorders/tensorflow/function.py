@@ -102,8 +102,7 @@ class FunctionCapture(Capture):
                 tf.config.experimental.get_memory_info(name)
                 tf.config.experimental.reset_memory_stats(name)
                 started.callback(self._read_counter, name)
-        options = tf.profiler.experimental.ProfilerOptions(device_tracer_level=0)
-        tf.profiler.experimental.start(folder, options)
+        tf.profiler.experimental.start(folder)
         started.callback(self._stop_profiler, Path(folder))
         with tf.profiler.experimental.Trace(kernels.MARK):
             pass
@@ -197,7 +196,9 @@ def _is_eager(target: Any) -> bool:
 
 def _variable_names(model: Any, dispatches: list[Dispatch]) -> dict[int, str]:
     """By the id of each variable's handle."""
-    variables = [v for call in dispatches if call.function for v in call.function.graph.variables]
+    # A graph's public list raises if one of them has gone, though its handle still works.
+    graphs = [call.function.graph for call in dispatches if call.function]
+    variables = [reference() for graph in graphs for reference in graph._weak_variables]
     for owner in (model, getattr(model, "optimizer", None), *getattr(model, "metrics", ())):
         variables += [getattr(v, "value", v) for v in getattr(owner, "variables", ())]
     handles = ((getattr(v, "_handle", None), v) for v in variables)

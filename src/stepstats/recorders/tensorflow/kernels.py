@@ -15,8 +15,10 @@ SCHEMA = {
     **dict.fromkeys(["id", "parent", "start_ns", "duration_ns", "end_ns"], Int),
     **dict.fromkeys(["kernel", "op", "lane"], Text),
     "is_xla": Flag,
+    "is_sure": Flag,
 }
 
+_EAGER = "EagerLocalExecute: "
 _name = pl.col("name")
 _COLUMNS = ["kernel", "op", "lane", "line_id", "start_ns", "duration_ns", "run", "is_xla"]
 
@@ -25,7 +27,8 @@ def kernels(planes: Planes) -> pl.DataFrame:
     """A table of SCHEMA, where `id` and `parent` are row numbers.
 
     A kernel has a parent if it ran inside another, or in a function that another called. What
-    other threads of the program set going, such as a dataset's prefetching, is left out.
+    other threads of the program set going, such as a dataset's prefetching, is left out. A
+    kernel that is not `is_sure` belongs to the step only if the step's graph has it.
     """
     events = planes.with_stats("id", "step_id", "hlo_op").with_columns(
         pl.col("id", "step_id").cast(pl.Int64),
@@ -51,6 +54,13 @@ def kernels(planes: Planes) -> pl.DataFrame:
         is_xla=is_xla,
     )
     plain = plain.with_columns(run=inside(plain, turns)).select(_COLUMNS)
+    # An eager op's kernel has no event of its own, only one for its execution.
+    requests = events.filter(_name.str.starts_with(_EAGER)).with_columns(id=pl.int_range(pl.len()))
+    eager = events.filter(_name == "EagerKernelExecute")
+    op = requests["name"].str.strip_prefix(_EAGER).gather(inside(eager, requests))
+    eager = eager.with_columns(kernel=op, op=op, run=pl.lit(None, Int), is_xla=False)
+    is_function = pl.col("op").str.starts_with("__")
+    plain = pl.concat([eager.filter(~is_function).select(_COLUMNS), plain])
     # A kernel that returns at once, and ends later on any thread, has an event for each end.
     key = ["step_id", "async_name", "turn"]
     begun, done = (
@@ -86,9 +96,15 @@ def kernels(planes: Planes) -> pl.DataFrame:
     rows = rows.with_columns(pl.col("parent").fill_null(pl.when("is_xla").then(launch)))
 
     is_top = pl.col("parent").is_null()
-    is_ours = pl.col("is_callers").fill_null(pl.col("line_id") == caller)
+    # The call can return before the executor's last turn has ended, which then has no event.
+    rows = rows.with_columns(is_sure=pl.col("run").is_not_null() | (pl.col("line_id") == caller))
+    is_ours = pl.col("is_callers").fill_null((pl.col("line_id") == caller) | ~pl.col("is_sure"))
     top = intervals.nearest(rows["parent"], rows.select(is_top).to_series())
     rows = keep(rows, rows.select(is_ours).to_series().gather(top))
+    # Some eager ops run as a function of one node, which is the same work again.
+    is_repeat = pl.col("kernel") == pl.col("kernel").gather("parent")
+    is_leaf = ~pl.col("id").is_in(pl.col("parent").drop_nulls().implode())
+    rows = keep(rows, ~rows.select((is_repeat & is_leaf).fill_null(False)).to_series())
     return rows.with_columns(end_ns).select(list(SCHEMA))
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context, execute, executor
-from tensorflow.python.grappler.item import Item
 
 from stepstats.recorders.tensorflow.calls import Dispatch, known_shape, users_line
 
@@ -64,23 +63,47 @@ def optimised(call: Dispatch) -> Optimised:
 
 
 def _outputs(graph: Any, call: Dispatch) -> dict[str, list[Output]]:
-    """Shape inference, from the shapes that this call's arguments really had."""
-    whole = tf.compat.v1.MetaGraphDef(graph_def=graph)
-    for node in whole.graph_def.node:
-        whole.collection_def["train_op"].node_list.value.append(node.name)
+    """Shape inference, from the shapes that this call's arguments really had.
+
+    Grappler's own inference is no use here: it ignores those shapes, and can abort the process.
+    """
+    copy = tf.compat.v1.GraphDef()
+    copy.CopyFrom(graph)
+    ends = {node.name for node in copy.node if node.op.endswith("NextIteration")}
+    loops = {}
+    for node in copy.node:
+        node.attr.pop("_class", None)  # It can name a node that was optimised away.
         if node.op == "_Arg" and not (value := call.inputs[node.attr["index"].i]).is_handle:
-            # Inference forgets the shape of an argument or a placeholder, but not of this op.
-            node.op = "ImmutableConst"
-            node.ClearField("attr")
-            node.attr["dtype"].type = value.dtype
-            node.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
-            node.attr["memory_region_name"].s = b""
-    if not graph.node:
-        return {}
-    return {
-        name: [(output.dtype, known_shape(output.shape)) for output in outputs]
-        for name, outputs in Item(whole).GetOpProperties().items()
-    }
+            node.attr["_output_shapes"].Clear()
+            node.attr["_output_shapes"].list.shape.append(tf.TensorShape(value.shape).as_proto())
+        elif node.op == "Enter":
+            node.attr["is_constant"].b = True  # Only then does it keep its input's shape.
+        elif node.op == "Merge" and node.input[1:2] and node.input[1] in ends:
+            if node.attr["T"].type == tf.resource.as_datatype_enum:
+                # A Merge forgets what a handle points to.
+                node.op = "Identity"
+                del node.attr["N"], node.input[1]
+            else:
+                loops[node.input[1]] = node
+                node.input[1] = node.input[0]
+    # Suppose that loop variables keep their first shapes, and take that back where they do not.
+    while True:
+        with tf.Graph().as_default() as imported:
+            tf.graph_util.import_graph_def(copy, name="")
+        outputs = {
+            op.name: [
+                (tensor.dtype.as_datatype_enum, known_shape(tensor.shape.as_proto()))
+                for tensor in op.outputs
+            ]
+            for op in imported.get_operations()
+        }
+        changing = [
+            end for end, merge in loops.items() if outputs[end][0] != outputs[merge.name][0]
+        ]
+        if not changing:
+            return outputs
+        for end in changing:
+            loops.pop(end).input[1] = end
 
 
 def _lines(graph: Any, function: str) -> dict[str, str | None]:

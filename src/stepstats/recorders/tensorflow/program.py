@@ -13,10 +13,11 @@ Port = tuple[int, int]  # A node, and one of its outputs.
 
 # The op of a node that stands for a tensor or variable from before the step.
 HELD = "_Held"
-# The executor hands these nodes' inputs on, mostly without running a kernel.
+# These nodes only hand an input on, or read its shape. The profiler has no event for most.
 _PASSES_ON = re.compile(
     r"_Arg|_Retval|(Ref)?(Identity|Switch|Merge|Enter|Exit|NextIteration)|_SwitchN|IdentityN"
-    r"|LoopCond|NoOp|ControlTrigger"
+    r"|LoopCond|NoOp|ControlTrigger|Reshape|Squeeze|ExpandDims|StopGradient|PreventGradient"
+    r"|EnsureShape|Bitcast|Cast|ShapeN?|Size|Rank"
 )
 
 
@@ -84,6 +85,8 @@ class Program:
                 continue
             carried |= node.op.endswith("NextIteration")
             passed = slot if node.op == "IdentityN" else 0
+            if node.op in ("Shape", "ShapeN", "Size", "Rank"):
+                position = None
             for index, (before, output) in enumerate(node.inputs):
                 is_data = position is not None and (index == passed or node.op.endswith("Merge"))
                 todo.append(
