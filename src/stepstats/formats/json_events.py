@@ -1,11 +1,12 @@
 """The events of a Chrome-style JSON trace, in batches, from files that may not be valid JSON.
 
-Producers write names without escaping them, and jobs die mid-write. Text is decoded in large batches,
-and where that fails an event at a time, so one bad event costs only itself.
+Producers write names without escaping them, and jobs die mid-write. Text is decoded in large
+batches, and where that fails an event at a time, so one bad event costs only itself.
 """
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Generic, TypeVar
 
 import msgspec
@@ -26,6 +27,8 @@ _BARE_LIST = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 # Between two events, though also between two objects inside one.
 _GAP = re.compile(rb'\}\s*,\s*(?=\{\s*")')
+_UNFINISHED_GAP = re.compile(rb"\}\s*,\s*\{?\s*\Z")
+_PHASE = re.compile(rb'"ph"\s*:')
 _LIST_END = re.compile(rb'(?:\}|\A)\s*,?\s*\](?=\s*(?:,\s*"[^"]*"\s*:|\}?\s*\Z))')
 
 
@@ -118,7 +121,7 @@ class Events(Generic[E]):
         return events
 
     def _take_one_by_one(self, buffer: bytearray, is_last: bool) -> list[E]:
-        text = bytes(buffer)
+        text = _UNFINISHED_GAP.sub(b"}", buffer) if is_last else bytes(buffer)
         gaps = list(_GAP.finditer(text))
         starts = [0, *(gap.end() for gap in gaps)]
         ends = [*(gap.start() + 1 for gap in gaps), len(text)]
@@ -127,22 +130,20 @@ class Events(Generic[E]):
         while piece < len(starts) and not self._ended:
             start = starts[piece]
             event, pieces = self._shortest(text, start, ends[piece : piece + MAX_INNER_OBJECTS])
-            if piece + pieces == len(starts) and not is_last:
+            at_end = piece + pieces == len(starts)
+            if at_end and not is_last:
                 del buffer[:start]  # It may go on in text that is still to come.
                 break
-            whole = text[start : ends[piece + pieces - 1]]
-            if event is None and (ending := self._ending(whole)):
-                event, rest = ending
+            end = ends[piece]
+            if event is None and (ending := self._ending(text, start, ends[piece + pieces - 1])):
+                event, end = ending
                 self._ended = True
-                del buffer[: start + rest]
-                whole = whole[:rest]
+                del buffer[:end]
             if event is not None:
                 events.append(event)
-            elif self._ended or piece + pieces < len(starts):
+            elif self._ended or not at_end:
                 # Pieces from inside a bad event have no phase, and do not count again.
-                self._unreadable += len(
-                    re.findall(rb'"ph"\s*:', text[start : ends[piece]][: len(whole)])
-                )
+                self._unreadable += len(_PHASE.findall(text, start, end))
             piece += 1 if event is None else pieces
         if is_last and not self._ended:
             buffer.clear()
@@ -155,19 +156,36 @@ class Events(Generic[E]):
             try:
                 return self._one.decode(text[start:end]), pieces
             except ValueError as error:
-                if "truncated" not in str(error):
+                if not _is_truncated(error):
                     return None, pieces
         return None, len(ends)
 
-    def _ending(self, text: bytes) -> tuple[E | None, int] | None:
-        """If the list of events closes in `text`, its last event and where the list ends."""
-        for closing in _LIST_END.finditer(text):
-            last = text[: closing.start() + 1]
-            event, _ = self._shortest(last, 0, [len(last)])
-            # A list inside a bad event can look the same, but then that event's braces are open.
-            if event is not None or last.count(b"{") == last.count(b"}"):
-                return event, closing.end()
+    def _ending(self, text: bytes, start: int, end: int) -> tuple[E | None, int] | None:
+        """If the list of events closes between these offsets, its last event and where it ends."""
+        for closing in islice(_LIST_END.finditer(text[start:end]), MAX_INNER_OBJECTS):
+            after = start + closing.end()
+            try:
+                return self._one.decode(text[start : start + closing.start() + 1]), after
+            except ValueError as error:
+                # A list inside a bad event looks the same, but what follows is not the file's end.
+                if not _is_truncated(error) and _closes_file(text[after:]):
+                    return None, after
         return None
 
     def _too_long(self, what: str, limit_bytes: int) -> Exception:
         return self._source.error(f"{what} is longer than the limit of {units.size(limit_bytes)}")
+
+
+def _is_truncated(error: ValueError) -> bool:
+    return "truncated" in str(error)
+
+
+def _closes_file(rest: bytes) -> bool:
+    try:
+        # The trace's own name comes last, and can be a Windows path.
+        msgspec.json.decode(
+            b'{"":0%b' % (rest.strip().replace(b"\\", b"/") or b"}"), type=msgspec.Raw
+        )
+    except ValueError:
+        return False
+    return True

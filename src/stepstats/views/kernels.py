@@ -1,7 +1,9 @@
 """C++ kernel names, cut down to what tells them apart."""
 
 import re
+from collections import Counter
 
+_LENGTH = re.compile(r"(?<![SiLT\d])\d{1,3}(?=[A-Za-z_])")
 _NAMESPACES = re.compile(r"(?:\(anonymous namespace\)::|\w+::)+")
 # In a template's arguments, the functor or inner kernel says what a generic kernel does.
 _TELLING = re.compile(r"\w*(?:Functor|Ops?\b|[kK]ernel|_impl|[gG]emm|Epilogue)\w*")
@@ -15,7 +17,9 @@ def short_kernel_name(name: str) -> str:
 
     Other names stay as they are.
     """
-    if not name.startswith("void ") and "<" not in name and not re.search(r"::.*\)$", name):
+    if name.startswith("_Z"):
+        return _from_mangled(name)
+    if not re.match(r"void |[\w:]+[<(]", name):
         return name
     plain = _NAMESPACES.sub("", name.removeprefix("void "))
     base, rest = re.split(r"(?=[<(])|$", plain, maxsplit=1)
@@ -23,3 +27,25 @@ def short_kernel_name(name: str) -> str:
     if not base:
         return name
     return f"{base}<{telling[0]}>" if telling and rest.startswith("<") else base
+
+
+def _from_mangled(name: str) -> str:
+    """Each identifier in a mangled name follows its length."""
+    words, offset = [], 0
+    while length := _LENGTH.search(name, offset):
+        offset = length.end() + int(length[0])
+        words.append(name[length.end() : offset])
+    telling = [word for word in words if _TELLING.fullmatch(word)]
+    if not telling:
+        return name
+    return f"{telling[0]}<{telling[1]}>" if telling[1:] else telling[0]
+
+
+def told_apart(names: list[str]) -> list[str]:
+    """Short names, numbered where they would be the same."""
+    shorts = [short_kernel_name(name) for name in names]
+    totals, seen = Counter(shorts), Counter[str]()
+    for index, short in enumerate(shorts):
+        seen[short] += 1
+        shorts[index] = f"{short} #{seen[short]}" if totals[short] > 1 else short
+    return shorts

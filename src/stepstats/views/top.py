@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from stepstats.analysis.top import LAST_SEGMENT, Row, Top
 from stepstats.trace import units
-from stepstats.views.kernels import short_kernel_name
+from stepstats.views.kernels import told_apart
 from stepstats.views.text import Screen
 
 
@@ -18,8 +18,9 @@ def show(screen: Screen, answer: Top) -> None:
     screen.heading(f"{times}, over {units.count(answer['steps'], 'step')}")
 
     is_tree = by == "module"
-    label = short_kernel_name if on_device and by in ("kernel", "op") else str
-    named = _tree(answer["rows"]) if is_tree else ((label(r["name"]), r) for r in answer["rows"])
+    names = [row["name"] for row in answer["rows"]]
+    labels = told_apart(names) if on_device and by in ("kernel", "op") else names
+    named = _tree(answer["rows"]) if is_tree else zip(labels, answer["rows"], strict=True)
     whole_ns = total["device_ns" if on_device else "self_ns"] or 0
     rows = []
     for name, row in named:

@@ -34,7 +34,8 @@ def placed(ops: pl.DataFrame, frames: pl.DataFrame) -> pl.DataFrame:
     )
     ops = ops.join(stacks, on="call_stack", how="left", maintain_order="left")
     return ops.with_columns(
-        module=_around(ops, modules), line=pl.col("line").fill_null(_around(ops, functions))
+        module=_around(ops, modules),
+        line=pl.col("line").fill_null(_around(ops, functions)).str.replace("^.*-packages/", ""),
     )
 
 
