@@ -84,9 +84,9 @@ def main():
                 seconds(*call, *inputs)
                 for call in ([step], [warming.run, step], [recorder.run, step])
             ]
-            for _ in range(7)
+            for _ in range(15)
         ]
-        trace = stepstats.load(folder).select(step=7)
+        trace = stepstats.load(folder).select(step=15)
     ops, memory = trace.ops, stepstats.memory(trace)["allocators"][0]
     # Only an op that was found in the compiled program has outputs.
     joined = ops.filter(pl.col("id").is_in(trace.tensors["op_id"].implode()))
@@ -98,6 +98,8 @@ def main():
         print(f"op time {name}: {rows['self_ns'].sum() / ops['self_ns'].sum():.1%}")
     print(f"ops: {len(ops)}; FLOPs: {ops['flops'].sum():,}; by formula {product_flops(**sizes):,}")
     print(f"peak: {memory['peak_bytes']:,} B; XLA's figure: {memory['counter_peak_bytes']:,} B")
+    unused = sum(h["bytes"] for h in memory["holders"] if not (h["node"] or h["category"]))
+    print(f"share of the peak that no value holds: {unused / memory['peak_bytes']:.1%}")
     plain = statistics.median(times[0] for times in rounds)
     print(f"plain step: {plain * 1e3:.0f} ms; first recorded step: {first / plain:.2f}x")
     for column, name in ((1, "warm-up"), (2, "later recorded")):

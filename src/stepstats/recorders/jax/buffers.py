@@ -85,9 +85,9 @@ class _Replay:
         ).iter_rows():
             reads, writes = uses[instruction]
             until_ns = max(op_end_ns, start_ns + 1)
-            for place in reads:
-                producer, slot = self._writers.get(place, (None, None))
-                buffer = self._use(place, until_ns)
+            for read in reads:
+                producer, slot = self._writers.get(read, (None, None))
+                buffer = self._use(read, until_ns)
                 self._rows.edges.append(
                     {"producer": producer, "slot": slot, "consumer": id_, "allocation": buffer}
                 )

@@ -104,7 +104,7 @@ def _compile(call: Call) -> tuple[Any, Any]:
 
 def _start_profiler() -> Any:
     # The public start_trace gives its result only as files, and converts them to JSON on the way.
-    from jaxlib._profiler import ProfilerSession
+    from jaxlib._profiler import ProfilerSession  # type: ignore[import-not-found]
 
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from stepstats.messages._schema.hlo_pb2 import HloValue
 from stepstats.recorders.jax.buffers import Row, allocators, home, table
 from stepstats.recorders.jax.hlo import arrays
 from stepstats.recorders.jax.program import Program, device_name
@@ -68,7 +69,7 @@ def _plan(program: Program) -> list[str]:
         f"new results and one block of {units.size(sizes.temp_size_in_bytes)} for temporaries"
     ]
     # Values that take turns in one place need it only once.
-    largest = {}
+    largest: dict[tuple[int, int], HloValue] = {}
     for value in sorted(program.assignment.values, key=lambda value: -value.size):
         place, id_ = program.slices.get(value.id), value.defined_at.instruction_id
         if place and id_ in program.origins and not program.blocks[place.block].is_argument:

@@ -99,7 +99,7 @@ class Module:
 
     def given_to_parameters(self) -> dict[int, int]:
         """For each parameter of a loop, branch or call, the id of its operand."""
-        given = {}
+        given: dict[int, int] = {}
         for caller in self.instructions.values():
             if caller.opcode in CONTROL_FLOW:
                 for branch, id_ in enumerate(caller.called_computation_ids):
