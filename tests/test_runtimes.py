@@ -1,6 +1,7 @@
 """One contract for every kind of target: the same small MLP, under every set of switches."""
 
 import itertools
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -116,6 +117,7 @@ def test_the_parts_agree_with_each_other(target):
     nodes = [node for graph in message.partition_graphs for node in graph.node]
     names = {node.name for node in nodes}
     assert len(names) == len(nodes)
+    assert all(re.fullmatch(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*|_\w+", name) for name in names)
     assert ran - {"_SOURCE"} <= names
     assert {name.lstrip("^").split(":")[0] for node in nodes for name in node.input} <= names
 
