@@ -156,4 +156,4 @@ def _value(tensor: Any) -> Value:
 def known_shape(shape: Any) -> tuple[int, ...] | None:
     """A TensorShapeProto's sizes, if it has them all."""
     sizes = tuple(dim.size for dim in shape.dim)
-    return None if shape.unknown_rank or min(sizes, default=0) < 0 else sizes
+    return None if shape.unknown_rank or any(size < 0 for size in sizes) else sizes

@@ -246,8 +246,7 @@ def _ops(
     )
     in_function = pl.col("is_function") & (pl.col("start_ns") >= pl.col("called_ns"))
     is_node = pl.col("row").is_not_null()
-    is_ours = pl.when("is_function").then(in_function & (is_node | pl.col("is_sure")))
-    is_ours = is_ours.otherwise(is_node)
+    is_ours = (in_function & (is_node | pl.col("is_sure"))) | (~pl.col("is_function") & is_node)
     top = intervals.nearest(ops["parent"], ops["parent"].is_null())
     ops = kernels.keep(ops, ops.select(is_ours).to_series().gather(top))
 

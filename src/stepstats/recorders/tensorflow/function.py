@@ -1,6 +1,7 @@
 """Recording a tf.function or a Keras step: the real call is timed, then joined to its graph."""
 
 import tempfile
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -108,6 +109,7 @@ class FunctionCapture(Capture):
             pass
 
     def _stop_profiler(self, folder: Path) -> None:
+        time.sleep(0.001)  # The executor's threads end their events just after the call returns.
         tf.profiler.experimental.stop()
         (file,) = folder.rglob("*.xplane.pb")
         self._profile = file.read_bytes()

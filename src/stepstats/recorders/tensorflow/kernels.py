@@ -86,14 +86,17 @@ def kernels(planes: Planes) -> pl.DataFrame:
         duration_ns=pl.concat([plain["duration_ns"], whole_ns]),
         parent=pl.coalesce("owner", "around"),
     )
-    # XLA's threads say nothing of their caller.
-    launches = rows.filter(pl.col("op").str.contains("Xla|^__|PartitionedCall"), ~pl.col("is_xla"))
+    # XLA's threads say nothing of their caller, and nor does a turn that never ended.
+    is_adrift = pl.col("run").is_null() & pl.col("lane").str.starts_with("tf_Compute")
+    is_call = pl.col("op").str.contains("Xla|^__|PartitionedCall") & ~pl.col("is_xla")
+    launches = rows.filter(is_call)
     launch = intervals.enclosing(
         rows.select(time_ns="start_ns", everywhere=0),
         launches.with_columns(everywhere=0),
         ["everywhere"],
     )
-    rows = rows.with_columns(pl.col("parent").fill_null(pl.when("is_xla").then(launch)))
+    by_time = pl.when(pl.col("is_xla") | (is_adrift & ~is_call)).then(launch)
+    rows = rows.with_columns(pl.col("parent").fill_null(by_time))
 
     is_top = pl.col("parent").is_null()
     # The call can return before the executor's last turn has ended, which then has no event.
