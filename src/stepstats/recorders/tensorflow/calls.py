@@ -147,7 +147,7 @@ def _value(tensor: Any) -> Value:
     dtype = tensor._datatype_enum()
     if dtype != tf.resource.as_datatype_enum:
         return Value(tensor._id, dtype, tensor._shape_tuple(), tensor.device)
-    held = getattr(tensor._handle_data, "shape_and_type", ())
+    held: Any = getattr(tensor._handle_data, "shape_and_type", ())
     if len(held) != 1:  # An iterator or a table.
         return Value(tensor._id, dtype, None, tensor.device, True)
     return Value(tensor._id, held[0].dtype, known_shape(held[0].shape), tensor.device, True)
