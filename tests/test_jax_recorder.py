@@ -114,6 +114,33 @@ def test_an_op_on_the_thread_pool_lasts_until_its_work_is_done(tmp_path):
     assert product["duration_ns"] > (sine["start_ns"] - product["start_ns"]) / 2
 
 
+def test_a_profile_that_stops_before_the_last_marker():
+    from stepstats.recorders.jax import timeline
+    from stepstats.recorders.jax.program import Program
+
+    x = jnp.ones((64, 64))
+    program = Program(jax.jit(lambda a, b: jnp.sin(a.T @ b)).lower(x, x).compile())
+    dot, sine = (program.instructions.filter(op=op)["hlo_op"].item() for op in ("dot", "sine"))
+    # The order of a real profile's events. The dot's marker would have come last.
+    rows = [
+        (1, "tf_XLAPjRtCpuClient/1", dot, 0, 2),
+        (2, "tf_XLAEigen/2", "ThreadpoolListener::StartRegion", 90, 0),
+        (2, "tf_XLAEigen/2", sine, 100, 15),
+        (2, "tf_XLAEigen/2", f"end: {sine}", 114, 1),
+    ]
+    columns = ["line_id", "line", "name", "start_ns", "duration_ns"]
+    events = pl.DataFrame(rows, columns, orient="row").with_columns(plane=pl.lit("/host:CPU"))
+    stats = pl.DataFrame(
+        {
+            "event": [0, 0, 2, 2],
+            "name": ["hlo_op", "hlo_module"] * 2,
+            "text": [dot, program.module.proto.name, sine, program.module.proto.name],
+        }
+    ).with_columns(integer=None, number=None)
+    ops = timeline.to_ops(planes.Planes(events, stats, stats.clear(), (), ()), program)
+    assert ops["duration_ns"].to_list() == [100, 14]
+
+
 @pytest.mark.parametrize("size", [2, 128], ids=["compiled as one op", "op by op"])
 def test_a_loop_counts_once(tmp_path, size):
     def loop(x, w):

@@ -8,7 +8,10 @@ from stepstats.trace.schema import Int, Text, end_ns
 
 _END = "end: "
 _TASK = "ThreadpoolListener::StartRegion"
+_TASK_END = "ThreadpoolListener::StopRegion"
+_POOL = "tf_XLAEigen"
 _RESUMED = "ThunkExecutor::Execute"
+_WAIT = "ThunkExecutor::Execute (wait for completion)"
 _on_host = pl.col("plane").str.starts_with("/host:")
 
 
@@ -34,8 +37,9 @@ def to_ops(planes: Planes, program: Program) -> pl.DataFrame:
         # An earlier call that nobody waited for may still have been running.
         .filter(pl.col("run_id").eq_missing(pl.col("run_id").last().over("device")))
     )
+    ops = ops.with_columns(event_ns="duration_ns")
     ops = (
-        _until_finished(ops, events)
+        (_until_finished(ops, events) if on_cpu else ops)
         .select("hlo_op", "device", "kind", "start_ns", "duration_ns", "event_ns", lane="line")
         .join(program.instructions, on="hlo_op", how="left", maintain_order="left")
         .with_columns(
@@ -69,6 +73,10 @@ def _until_finished(ops: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
         finisher="line_id", next_ns="start_ns"
     )
     ops = _with_next(ops.with_row_index("row"), "start_ns", markers, "marker_ns", by="hlo_op")
+    ops = ops.with_columns(
+        pl.when(pl.col("marker_ns").is_null()).then(value).otherwise(column).alias(column)
+        for column, value in _unwritten_marker(events).items()
+    )
     ops = ops.with_columns(since_ns=pl.max_horizontal("start_ns", "task_ns") + 1)
     done_ns = pl.min_horizontal("marker_ns", "next_ns").fill_null(end_ns)
     # A marker names no device, so with several it may be another's, and can only lengthen an op.
@@ -76,9 +84,28 @@ def _until_finished(ops: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
     done_ns = pl.when(shared).then(pl.max_horizontal(end_ns, done_ns)).otherwise(done_ns)
     return (
         _with_next(ops, "since_ns", other_work, "next_ns", by="finisher")
-        .with_columns(event_ns="duration_ns", duration_ns=done_ns - pl.col("start_ns"))
+        .with_columns(duration_ns=done_ns - pl.col("start_ns"))
         .sort("row")
     )
+
+
+def _unwritten_marker(events: pl.DataFrame) -> dict[str, int]:
+    """The result is ready before the last task ends, so the profile can stop short of its marker.
+
+    That task is the pool's latest that never ended. Empty if all did.
+    """
+    name = pl.col("name")
+    unfinished = (
+        events.filter(pl.col("line").str.starts_with(_POOL))
+        .group_by(finisher="line_id")
+        .agg(pl.col("task_ns").last(), last=name.last(), last_ns=pl.col("start_ns").last())
+        .filter(pl.col("last") != _TASK_END)
+        .sort("last_ns")
+    )
+    if unfinished.is_empty():
+        return {}
+    ready_ns = events.select(pl.coalesce(end_ns.filter(name == _WAIT).max(), end_ns.max())).item()
+    return {**unfinished.select("finisher", "task_ns").row(-1, named=True), "marker_ns": ready_ns}
 
 
 def _with_next(
