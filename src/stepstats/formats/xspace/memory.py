@@ -1,0 +1,88 @@
+"""The allocators' events as buffers with lifetimes."""
+
+import polars as pl
+
+from stepstats.formats import pytorch_memory
+from stepstats.formats.xspace.steps import step_at
+from stepstats.trace import intervals, lifetimes, units
+from stepstats.trace.schema import Int, Text
+
+STATS = {
+    "allocator_name": Text,
+    **dict.fromkeys(["index_on_host", "addr", "allocation_bytes", "requested_bytes"], Int),
+    **dict.fromkeys(["bytes_allocated", "bytes_reserved"], Int),
+}
+_counter = pl.col("bytes_allocated")
+
+
+def to_tables(
+    events: pl.DataFrame, ops: pl.DataFrame, steps: pl.DataFrame, warnings: list[str]
+) -> dict[str, pl.DataFrame]:
+    events = _changes(events, warnings)
+    if events.is_empty():
+        return {}
+    makers = ops.filter(kind="op")
+    events = events.with_columns(
+        op_id=intervals.enclosing(events, makers, ["line_id"]),
+        step=step_at(events["time_ns"], steps) if len(steps) else pl.lit(0, Int),
+    )
+    # Addresses are paired within each "device", which here must be the allocator.
+    allocations, allocators = pytorch_memory.to_buffers(
+        events.select(
+            "time_ns",
+            "op_id",
+            "delta_bytes",
+            device="allocator",
+            address="addr",
+            counter_bytes=_counter,
+            reserved_bytes=pl.lit(None, Int),
+        ),
+        None,
+    )
+    names = {"allocator": pl.col("device"), "device": _device(pl.col("device"))}
+    allocations = lifetimes.with_categories(allocations.with_columns(**names), ops)
+    allocators = allocators.select("baseline_known", **names, step=pl.lit(0, Int))
+    if len(steps):
+        allocations, allocators = lifetimes.split_by_step(allocations, allocators, steps)
+    level = pl.max_horizontal(_counter, _counter - pl.col("delta_bytes"))
+    counters = events.group_by("allocator", "step").agg(
+        counter_peak_bytes=level.max(), counter=pl.lit("the allocator")
+    )
+    allocators = allocators.join(
+        counters, on=["allocator", "step"], how="left", maintain_order="left"
+    )
+    return {"allocations": allocations, "allocators": allocators}
+
+
+def _changes(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
+    is_free = pl.col("name") == "MemoryDeallocation"
+    events = events.filter(is_free | (pl.col("name") == "MemoryAllocation")).with_columns(
+        allocator=pl.coalesce("allocator_name", pl.format("TPU_{}_hbm", "index_on_host")),
+        time_ns="start_ns",
+    )
+    # A TPU's frees have no size. The fall of its counter gives one.
+    fall = (_counter.shift() - _counter).over("allocator").clip(lower_bound=1)
+    size = pl.coalesce("allocation_bytes", "requested_bytes", pl.when(is_free).then(fall))
+    is_sound = (
+        pl.all_horizontal(pl.col("allocator", "addr").is_not_null())
+        & size.is_between(0, 2**50).fill_null(is_free)
+        & _counter.fill_null(0).is_between(0, 2**50)
+    )
+    events = events.with_columns(
+        is_sound=is_sound, delta_bytes=pl.when(is_free).then(-size).otherwise(size)
+    )
+    if unsound := len(events.filter(~pl.col("is_sound"))):
+        warnings.append(f"set aside {units.count(unsound, 'memory event')} that could not be read")
+    if reserved := events.filter("is_sound").select(pl.col("bytes_reserved").max()).item():
+        warnings.append(
+            f"a device also reserved up to {units.size(reserved)} for programs to run in, "
+            "which memory figures leave out"
+        )
+    return events.filter("is_sound", pl.col("delta_bytes") != 0)
+
+
+def _device(allocator: pl.Expr) -> pl.Expr:
+    """GPU_0_bfc is on GPU:0. Others, such as gpu_host_bfc and mklcpu, are on the host."""
+    gpu = allocator.str.extract(r"^(?i:GPU|XLA|gpu_async|GPU_collectivememory)_(\d+)(?:_|$)")
+    tpu = allocator.str.extract(r"^TPU_(\d+)")
+    return pl.coalesce("GPU:" + gpu, "TPU:" + tpu, pl.lit("CPU:0"))

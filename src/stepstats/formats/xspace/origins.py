@@ -1,0 +1,145 @@
+"""Where each op came from: its node, module, phase and source line."""
+
+import re
+from collections.abc import Iterator
+
+import polars as pl
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from stepstats.formats import wire
+from stepstats.formats.xspace.accelerators import COLLECTIVES
+from stepstats.formats.xspace.host import TENSORFLOW_OP
+from stepstats.messages._schema.hlo_pb2 import HloModule
+from stepstats.messages._schema.xspace_pb2 import XPlane
+from stepstats.trace import intervals, scopes
+from stepstats.trace.schema import Flag, Int, Text, is_host
+
+_INSTRUCTIONS = {
+    "program_id": Int,
+    **dict.fromkeys(["hlo_op", "hlo_scope", "hlo_line", "opcode"], Text),
+    "after_gradient": Flag,
+}
+_BYTES_VALUE = 6
+_op, _kind, _scope = pl.col("op"), pl.col("kind"), pl.col("scope")
+
+
+def instructions(payload: bytes, warnings: list[str]) -> pl.DataFrame:
+    """A row per instruction of the XLA programs that the file holds."""
+    rows: list[tuple[object, ...]] = []
+    for program_id, program in _programs(payload):
+        try:
+            for module in _bytes_fields(Empty.FromString(program), 1):
+                rows += [(program_id, *row) for row in _described(HloModule.FromString(module))]
+        except (DecodeError, IndexError):
+            warnings.append("an XLA program could not be read, so its ops may have no module")
+    table = pl.DataFrame(rows, schema=_INSTRUCTIONS, orient="row")
+    return table.unique(["program_id", "hlo_op"], maintain_order=True)
+
+
+def _bytes_fields(message: Message, number: int) -> list[bytes]:
+    fields = UnknownFieldSet(message)
+    return [f.data for f in fields if f.field_number == number and isinstance(f.data, bytes)]
+
+
+def _programs(payload: bytes) -> Iterator[tuple[int, bytes]]:
+    """One plane holds the programs, by id. Only that plane is parsed."""
+    for plane in _bytes_fields(Empty.FromString(payload), 1):
+        if wire.field(2, b"/host:metadata") in plane[:32]:
+            for entry in XPlane.FromString(plane).event_metadata:
+                for stat in entry.value.stats:
+                    yield from ((entry.key, data) for data in _bytes_fields(stat, _BYTES_VALUE))
+
+
+def _described(module: HloModule) -> Iterator[tuple[object, ...]]:
+    frames = module.frames
+    # Callees come before their callers, and operands before their readers.
+    last_named: dict[int, str] = {}
+    late: set[int] = set()
+    for computation in module.computations:
+        for instruction in computation.instructions:
+            origin, line = instruction.origin, None
+            scope = origin.op_name
+            if not scope and instruction.opcode == "fusion":
+                scope = "".join(last_named.get(i, "") for i in instruction.called_computation_ids)
+            if "/" in scope:
+                last_named[computation.id] = scope
+            if "transpose(" in scope or late.intersection(instruction.operand_ids):
+                late.add(instruction.id)
+            if origin.frame_id:
+                position = frames.positions[frames.frames[origin.frame_id - 1].position_id - 1]
+                line = f"{frames.file_names[position.file_name_id - 1]}:{position.line}"
+            yield instruction.name, scope or None, line, instruction.opcode, instruction.id in late
+
+
+def placed(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
+    """Add `node`, `module`, `phase` and `line`. What has none takes those of the op around it."""
+    ops = ops.join(known, on=["program_id", "hlo_op"], how="left", maintain_order="left")
+    is_xla = pl.col("hlo_op").is_not_null()
+    # A kernel states its op as "node:Type". For XLA's, the type can be empty.
+    stated = pl.coalesce("tf_op", "level 0").str.replace("#.*", "")
+    xla_scope = pl.coalesce(
+        "hlo_scope", pl.when(_scope.str.contains("/")).then(_scope), stated.str.extract("^(.*/.*):")
+    )
+    node = pl.coalesce("node", stated.str.extract(TENSORFLOW_OP, 1))
+    is_ours = is_host & (_kind == "op")
+    ops = ops.with_columns(
+        node=pl.coalesce("hlo_op", node, pl.when(is_ours).then(_op)),
+        scope=pl.when(is_xla)
+        .then(xla_scope)
+        .otherwise(pl.coalesce(node, pl.when(is_ours).then(_op))),
+        type=pl.when(is_ours)
+        .then(_op)
+        .otherwise(stated.str.extract(TENSORFLOW_OP, 2))
+        .fill_null(""),
+        line=pl.coalesce("hlo_line", "source").str.replace("^.*-packages/", ""),
+    )
+    ops = ops.join(_scopes(ops), on=["scope", "type"], how="left", maintain_order="left")
+
+    phase = pl.col("phase")
+    # What depends on a gradient, and lies outside the differentiated function, is the update.
+    is_update = pl.col("after_gradient") & (phase == "forward") & ~_scope.str.contains(r"jvp\(")
+    ops = ops.with_columns(
+        phase=pl.when((_kind == "collective") | (is_xla & _op.str.contains(COLLECTIVES)))
+        .then(pl.lit("communication"))
+        # The pipeline's own threads work ahead of the step, and hold nothing up.
+        .when(is_ours & pl.col("lane").str.contains("^tf_data_(iterator_resource|private)"))
+        .then(pl.lit("other"))
+        .when(_op.str.contains("^(IteratorGetNext|infeed)"))
+        .then(pl.lit("data"))
+        .when(is_update)
+        .then(pl.lit("optimizer"))
+        .when(is_xla)
+        .then(phase.fill_null("other"))
+        .otherwise(phase)
+    )
+    owner = intervals.nearest(ops["parent"], ops["node"].is_not_null())
+    inherited = pl.col("node", "module", "phase", "line").gather(owner)
+    ops = ops.with_columns(inherited.name.prefix("outer_"))
+    return ops.with_columns(
+        *(pl.coalesce(name, f"outer_{name}") for name in ("module", "line")),
+        phase=pl.coalesce("phase", "outer_phase", pl.when(_kind != "range").then(pl.lit("other"))),
+        node=pl.coalesce("node", pl.when(_kind != "range").then("outer_node"), "op"),
+    )
+
+
+def _scopes(ops: pl.DataFrame) -> pl.DataFrame:
+    """The module and phase of each distinct name."""
+    names = ops.select(node="scope", op="type").drop_nulls().unique()
+    is_jax = pl.col("node").str.contains("(", literal=True)
+    jax = names.filter(is_jax)
+    jax = jax.with_columns(
+        module=pl.Series([_jax_module(name) for name in jax["node"]], dtype=Text),
+        phase=pl.when(pl.col("node").str.contains(r"transpose\("))
+        .then(pl.lit("backward"))
+        .when(pl.col("node").str.contains("/optimizer/"))
+        .then(pl.lit("optimizer"))
+        .otherwise(pl.lit("forward")),
+    )
+    found = pl.concat([jax, scopes.with_scopes(names.filter(~is_jax))])
+    return found.rename({"node": "scope", "op": "type"})
+
+
+def _jax_module(name: str) -> str | None:
+    return re.sub(r"p?jit\([^()]*\)/?|\w+\(|\)", "", name.rpartition("/")[0]) or None

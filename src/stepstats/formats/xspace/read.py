@@ -1,0 +1,97 @@
+"""XSpace to Trace."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+
+from stepstats.formats import clock
+from stepstats.formats.source import Source
+from stepstats.formats.xspace import accelerators, host, memory, origins, planes, steps
+from stepstats.trace import intervals
+from stepstats.trace.model import Trace, make_trace, with_key
+from stepstats.trace.schema import Int, Text
+
+FORMAT = "XSpace"
+
+# The first plane: its length, its id unless that is zero, and the start of its name.
+_NUMBER = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+_START = re.compile(
+    rb"\n%b(\x08%b)?\x12%b(/host:|/device:|/custom:|#Chip|Task Environment|Host CPUs|Syscalls)"
+    % (_NUMBER, _NUMBER, _NUMBER)
+)
+_STATS = {
+    **dict.fromkeys(["tf_op", "level 0", "scope", "shape", "source", "step_name"], Text),
+    **dict.fromkeys(["hlo_op", "hlo_module", "hlo_category", "memcpy_details"], Text),
+    **dict.fromkeys(["correlation_id", "program_id", "device_ordinal", "_p", "_c"], Int),
+    **dict.fromkeys(["step_num", "group_id", "flops", "bytes_accessed"], Int),
+    **memory.STATS,
+}
+
+
+def recognises(source: Source) -> bool:
+    return bool(_START.match(source.head))
+
+
+def read(source: Source) -> Trace:
+    payload = source.read()
+    decoded = planes.decode(payload)
+    warnings = [f"the profiler reported: {' '.join(text.split())}" for text in decoded.warnings]
+    events = clock.possible(_events(decoded), warnings)
+    del decoded
+
+    work = accelerators.to_ops(events, warnings)
+    ops = _joined(host.to_ops(events, has_accelerator=len(work) > 0), work)
+    ops = origins.placed(ops, origins.instructions(payload, warnings))
+    bounds, ops = steps.split(events, ops, warnings)
+    tables = memory.to_tables(events, ops, bounds, warnings)
+    trace = make_trace(FORMAT, warnings, ops=ops, steps=bounds, **tables)
+    return with_key(trace, rank=pl.lit(_rank(source.path)))
+
+
+def _events(decoded: planes.Planes) -> pl.DataFrame:
+    """Every event in order of time, with a column per stat that is read."""
+    # XLA calls its scope "name", which the events already have as a column.
+    stats = decoded.stats.filter(pl.col("name") != "scope").with_columns(
+        pl.col("name").replace("name", "scope")
+    )
+    line = pl.col("line").replace("", None).fill_null("thread")
+    line_id = pl.col("line_id")
+    return (
+        replace(decoded, stats=stats)
+        .with_stats(*_STATS)
+        .with_columns(
+            *(pl.col(name).cast(dtype, strict=False) for name, dtype in _STATS.items()),
+            pl.col("name").fill_null("unnamed"),
+            line=line,
+            # Threads can share a name.
+            lane=pl.when(line_id.n_unique().over("plane", line) > 1)
+            .then(pl.format("{}/{}", line, line_id))
+            .otherwise(line),
+        )
+        .sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
+    )
+
+
+def _joined(on_host: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame:
+    """One table, where accelerator work has its launch as its parent."""
+    on_host = on_host.with_columns(
+        id=pl.int_range(pl.len()), parent=intervals.nest(on_host, ["line_id"])
+    )
+    launches = on_host.filter(kind="launch").unique("link", keep="first", maintain_order=True)
+    work = work.join(
+        launches.select("link", parent="id"), on="link", how="left", maintain_order="left"
+    )
+    targets = work.select(id="parent", target="device").unique("id", maintain_order=True)
+    on_host = on_host.join(targets, on="id", how="left", maintain_order="left")
+    return pl.concat([on_host, work], how="diagonal_relaxed").with_columns(
+        id=pl.int_range(pl.len()), placement=pl.coalesce("target", "device")
+    )
+
+
+def _rank(path: Path) -> int:
+    """A file does not state its rank. The profiler saves a run's hosts side by side."""
+    if not path.absolute().match("plugins/profile/*/*.xplane.pb*"):
+        return 0
+    return sum(other.name < path.name for other in path.parent.glob("*.xplane.pb*"))
