@@ -1,5 +1,7 @@
 """Modules and phases from graph node names, such as 'gradients/conv1/Conv2D_grad/Mul'."""
 
+import re
+
 import polars as pl
 
 _OPTIMIZERS = (
@@ -10,6 +12,11 @@ _BACKWARD = r"(gradients|gradient_tape)(_\d+)?"
 # Scopes that the runtime adds around the user's own.
 _WRAPPERS = (
     r"^(?:(?:ConstantFolding|ArithmeticOptimizer|(?:Stateful)?PartitionedCall(?:_\d+)?|Func)/)+"
+)
+# Scopes that JAX adds among the user's own, and the formula that names an einsum.
+_JAX_ADDED = re.compile(
+    r"(?<![^/])(while/(body|cond)|cond/branch_\d+_fun|closed_call|checkpoint|rematted_computation"
+    r"|shard_map|custom_(jvp|vjp)_call|[^/]*->[^/]*)(?![^/])"
 )
 
 
@@ -24,6 +31,15 @@ def module(node: pl.Expr) -> pl.Expr:
         .str.replace(f"^((?:.*/)?{_OPTIMIZERS})/.*$", "$1/")
     )
     return scope.str.extract(r"^(.+)/[^/]*$")
+
+
+def jax_module(op_name: str) -> str | None:
+    """'layer2/mlp' for 'jit(step)/transpose(jvp(layer2))/mlp/dot_general'."""
+    path = re.sub(r"p?jit\([^()]*\)", "", op_name.split(";")[0].rpartition("/")[0])
+    # The backward pass of a checkpoint repeats its scopes.
+    path = re.sub(r"transpose\(.*/(?=jvp\()", "", path)
+    path = _JAX_ADDED.sub("", re.sub(r"\w+\(|\)", "", path))
+    return "/".join(filter(None, path.split("/"))) or None
 
 
 def phase(node: pl.Expr, op: pl.Expr) -> pl.Expr:

@@ -70,7 +70,12 @@ def _programs(work: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
         hlo_op=instruction,
         op=pl.coalesce("hlo_category", opcode, instruction.str.replace(r"(\.\d+|\(\d+\))+$", "")),
         link="program " + pl.lit(runs["_c"].gather(run)).cast(pl.String),
-        moved_bytes="bytes_accessed",
+    )
+    # Both halves of an asynchronous op state its whole cost. XLA gives zero where it has none.
+    counts = ~pl.col("op").str.ends_with("-start")
+    work = work.with_columns(
+        flops=pl.when(counts, pl.col("flops") > 0).then("flops"),
+        moved_bytes=pl.when(counts, pl.col("bytes_accessed") > 0).then("bytes_accessed"),
     )
     return _without_overlap(work)
 

@@ -2,25 +2,24 @@
 
 import polars as pl
 
+from stepstats.formats.xspace import pool
 from stepstats.trace import intervals
-from stepstats.trace.schema import end_ns
 
 # "dense/MatMul:MatMul", which is a node and its type.
 TENSORFLOW_OP = r"^([\w.][\w./>-]*):([A-Z_]\w*)$"
 _EAGER = "EagerLocalExecute: "
-_END = "end: "
-_TASK = "ThreadpoolListener::StartRegion"
-_RESUMED = "ThunkExecutor::Execute"
 # Python's own calls, and bookkeeping that says nothing of the model.
 _NOISE = (
     r"^(\$|end: |ThreadpoolListener::|Memory(A|Dea)llocation$|Executor(State::|Propagate|Done)"
     r"|ThunkExecutor::|TFE_|ValidateInputType|Eager(Execute$|LocalExecute|CopyToDevice)"
     r"|KernelAndDevice)"
 )
-_SYNCS = (
-    r"^(cu|hip)\w*Synchronize|BlockHostUntil|BlockUntilReady|::Await$|^Acquire semaphore$"
-    r"|^ComputeSemaphoreAcquire$|^np\.asarray\(jax\.Array\)$"
+# With no accelerator, these only wait for ops on other threads, and would count that time again.
+_PLUMBING = (
+    r"^(FunctionRun|PjitFunction\(|PJRT_|ParseArguments|Wait for|ScheduleWork|np\.asarray\("
+    r"|(Prefetch|Parallel\w+)(Consume|Produce)$)|^[A-Z]\w*::"
 )
+_SYNCS = r"^(cu|hip)\w*Synchronize|BlockHostUntil|BlockUntilReady|::Await$|^np\.asarray\(jax"
 _name, _op, _kind = pl.col("name"), pl.col("op"), pl.col("kind")
 
 
@@ -58,15 +57,29 @@ def to_ops(events: pl.DataFrame, *, has_accelerator: bool) -> pl.DataFrame:
         .then(pl.lit("range"))
         .otherwise(pl.lit("op")),
         op=pl.coalesce(_op, "display_name", _name),
+        event_ns="duration_ns",
         input_shapes=pl.when(pl.col("node").is_not_null()).then("shape"),
     )
-    finished = until_finished(events.filter(is_xla, _kind == "op"), events)
+    finished = events.filter(is_xla, _kind == "op")
+    # Older versions of XLA write no end markers, and their events are all that there is.
+    if events["name"].str.starts_with("end: ").any():
+        finished = pool.until_finished(finished, events).with_columns(
+            pl.when(pl.col("duration_ns") >= 0).then("duration_ns").otherwise("event_ns")
+        )
     says_nothing = _name.str.contains(_NOISE) | (pl.col("duration_ns") == 0)
     # Step markers become steps, and an eager function's own ops stand for it.
     is_spare = says_nothing | pl.col("step_num").is_not_null() | (_name == "EagerKernelExecute")
+    if not has_accelerator:
+        is_plumbing = _name.str.contains(_PLUMBING) & ~_name.str.starts_with("Iterator::")
+        is_spare |= is_plumbing | pl.col("tf_function_call").is_not_null()
     others = events.filter(~(is_xla & (_kind == "op")), ~((_kind == "range") & is_spare))
     ops = pl.concat([others, finished.select(others.columns)])
-    return _without_repeats(ops.sort("start_ns", -pl.col("duration_ns"), "event"))
+    return _without_repeats(ops.sort("start_ns", -pl.col("event_ns"), "event"))
+
+
+def nested(ops: pl.DataFrame) -> pl.Series:
+    """Each op's parent. An op that went on in the pool does not hold what its thread did next."""
+    return intervals.nest(ops.with_columns(duration_ns="event_ns"), ["line_id"])
 
 
 def _eager_ops(events: pl.DataFrame) -> pl.Series:
@@ -86,41 +99,5 @@ def _without_repeats(ops: pl.DataFrame) -> pl.DataFrame:
     inner = ops.filter(pl.col("node") == _op).select("op", time_ns="start_ns")
     outer = intervals.enclosing(inner, ops.drop_nulls("eager"), ["op"])
     ops = ops.filter(~pl.col("id").is_in(outer.drop_nulls().implode()))
-    repeats = intervals.repeats_ancestor(intervals.nest(ops, ["line_id"]), ops["op"])
+    repeats = intervals.repeats_ancestor(nested(ops), ops["op"])
     return ops.filter(~(_name.str.ends_with("Op::DoCompute") & repeats))
-
-
-def until_finished(ops: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
-    """The event of an XLA op that uses the thread pool covers only handing the work out.
-
-    The pool's task that finishes the op goes on to run all that waited for it, and only then
-    writes a marker. So the op ended at the marker, or as that task began other work.
-    """
-    events = events.sort("start_ns").with_columns(
-        task_ns=pl.when(_name == _TASK).then("start_ns").forward_fill().over("line_id")
-    )
-    markers = events.filter(_name.str.starts_with(_END)).select(
-        "task_ns", hlo_op=_name.str.strip_prefix(_END), marker_ns="start_ns", finisher="line_id"
-    )
-    other_work = events.filter(pl.col("hlo_op").is_not_null() | (_name == _RESUMED)).select(
-        finisher="line_id", next_ns="start_ns"
-    )
-    ops = _with_next(ops.with_row_index("row"), "start_ns", markers, "marker_ns", by="hlo_op")
-    ops = ops.with_columns(since_ns=pl.max_horizontal("start_ns", "task_ns") + 1)
-    done_ns = pl.min_horizontal("marker_ns", "next_ns").fill_null(end_ns)
-    # A marker names no device, so with several it may be another's, and can only lengthen an op.
-    shared = pl.col("device").n_unique() > 1
-    done_ns = pl.when(shared).then(pl.max_horizontal(end_ns, done_ns)).otherwise(done_ns)
-    return (
-        _with_next(ops, "since_ns", other_work, "next_ns", by="finisher")
-        .with_columns(event_ns="duration_ns", duration_ns=done_ns - pl.col("start_ns"))
-        .sort("row")
-    )
-
-
-def _with_next(
-    rows: pl.DataFrame, after: str, others: pl.DataFrame, time: str, by: str
-) -> pl.DataFrame:
-    return rows.sort(after).join_asof(
-        others, left_on=after, right_on=time, by=by, strategy="forward", check_sortedness=False
-    )

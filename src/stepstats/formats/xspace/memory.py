@@ -41,6 +41,7 @@ def to_tables(
     )
     names = {"allocator": pl.col("device"), "device": _device(pl.col("device"))}
     allocations = lifetimes.with_categories(allocations.with_columns(**names), ops)
+    allocations = allocations.with_columns(pl.when(pl.col("op_id").is_not_null()).then("category"))
     allocators = allocators.select("baseline_known", **names, step=pl.lit(0, Int))
     if len(steps):
         allocations, allocators = lifetimes.split_by_step(allocations, allocators, steps)

@@ -1,6 +1,5 @@
 """Where each op came from: its node, module, phase and source line."""
 
-import re
 from collections.abc import Iterator
 
 import polars as pl
@@ -18,7 +17,7 @@ from stepstats.trace.schema import Flag, Int, Text, is_host
 
 _INSTRUCTIONS = {
     "program_id": Int,
-    **dict.fromkeys(["hlo_op", "hlo_scope", "hlo_line", "opcode"], Text),
+    **dict.fromkeys(["hlo_module", "hlo_op", "hlo_scope", "hlo_line"], Text),
     "after_gradient": Flag,
 }
 _BYTES_VALUE = 6
@@ -39,7 +38,8 @@ def instructions(payload: bytes, warnings: list[str]) -> pl.DataFrame:
 
 
 def _bytes_fields(message: Message, number: int) -> list[bytes]:
-    fields = UnknownFieldSet(message)
+    unknown = UnknownFieldSet(message)
+    fields = (unknown[index] for index in range(len(unknown)))
     return [f.data for f in fields if f.field_number == number and isinstance(f.data, bytes)]
 
 
@@ -70,12 +70,12 @@ def _described(module: HloModule) -> Iterator[tuple[object, ...]]:
             if origin.frame_id:
                 position = frames.positions[frames.frames[origin.frame_id - 1].position_id - 1]
                 line = f"{frames.file_names[position.file_name_id - 1]}:{position.line}"
-            yield instruction.name, scope or None, line, instruction.opcode, instruction.id in late
+            yield module.name, instruction.name, scope or None, line, instruction.id in late
 
 
 def placed(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
     """Add `node`, `module`, `phase` and `line`. What has none takes those of the op around it."""
-    ops = ops.join(known, on=["program_id", "hlo_op"], how="left", maintain_order="left")
+    ops = _with_instructions(ops, known)
     is_xla = pl.col("hlo_op").is_not_null()
     # A kernel states its op as "node:Type". For XLA's, the type can be empty.
     stated = pl.coalesce("tf_op", "level 0").str.replace("#.*", "")
@@ -106,7 +106,7 @@ def placed(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
         # The pipeline's own threads work ahead of the step, and hold nothing up.
         .when(is_ours & pl.col("lane").str.contains("^tf_data_(iterator_resource|private)"))
         .then(pl.lit("other"))
-        .when(_op.str.contains("^(IteratorGetNext|infeed)"))
+        .when(_op.str.starts_with("IteratorGetNext") | (is_xla & _op.str.starts_with("infeed")))
         .then(pl.lit("data"))
         .when(is_update)
         .then(pl.lit("optimizer"))
@@ -124,13 +124,29 @@ def placed(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _with_instructions(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
+    """On a CPU, an op's program id is not the one that its program is filed under.
+
+    There the program's name must do, wherever all programs of that name agree.
+    """
+    key = ["hlo_module", "hlo_op"]
+    by_name = known.drop("program_id").unique().unique(key, keep="none")
+    by_id = known.drop("hlo_module")
+    return pl.concat(
+        [
+            ops.filter(is_host).join(by_name, on=key, how="left"),
+            ops.filter(~is_host).join(by_id, on=["program_id", "hlo_op"], how="left"),
+        ]
+    ).sort("id")
+
+
 def _scopes(ops: pl.DataFrame) -> pl.DataFrame:
     """The module and phase of each distinct name."""
     names = ops.select(node="scope", op="type").drop_nulls().unique()
     is_jax = pl.col("node").str.contains("(", literal=True)
     jax = names.filter(is_jax)
     jax = jax.with_columns(
-        module=pl.Series([_jax_module(name) for name in jax["node"]], dtype=Text),
+        module=pl.Series([scopes.jax_module(name) for name in jax["node"]], dtype=Text),
         phase=pl.when(pl.col("node").str.contains(r"transpose\("))
         .then(pl.lit("backward"))
         .when(pl.col("node").str.contains("/optimizer/"))
@@ -139,7 +155,3 @@ def _scopes(ops: pl.DataFrame) -> pl.DataFrame:
     )
     found = pl.concat([jax, scopes.with_scopes(names.filter(~is_jax))])
     return found.rename({"node": "scope", "op": "type"})
-
-
-def _jax_module(name: str) -> str | None:
-    return re.sub(r"p?jit\([^()]*\)/?|\w+\(|\)", "", name.rpartition("/")[0]) or None

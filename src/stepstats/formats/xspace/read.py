@@ -24,6 +24,7 @@ _START = re.compile(
 _STATS = {
     **dict.fromkeys(["tf_op", "level 0", "scope", "shape", "source", "step_name"], Text),
     **dict.fromkeys(["hlo_op", "hlo_module", "hlo_category", "memcpy_details"], Text),
+    "tf_function_call": Text,
     **dict.fromkeys(["correlation_id", "program_id", "device_ordinal", "_p", "_c"], Int),
     **dict.fromkeys(["step_num", "group_id", "flops", "bytes_accessed"], Int),
     **memory.STATS,
@@ -76,9 +77,11 @@ def _events(decoded: planes.Planes) -> pl.DataFrame:
 
 def _joined(on_host: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame:
     """One table, where accelerator work has its launch as its parent."""
-    on_host = on_host.with_columns(
-        id=pl.int_range(pl.len()), parent=intervals.nest(on_host, ["line_id"])
-    )
+    on_host = on_host.with_columns(id=pl.int_range(pl.len()), parent=host.nested(on_host))
+    # Work goes by the name of the op around its launch. With no such op, it keeps its own name.
+    in_op = intervals.has_ancestor(on_host["parent"], on_host["kind"] == "op")
+    stands_alone = (pl.col("kind") == "launch") & ~pl.lit(in_op)
+    on_host = on_host.with_columns(parent=pl.when(~stands_alone).then("parent"))
     launches = on_host.filter(kind="launch").unique("link", keep="first", maintain_order=True)
     work = work.join(
         launches.select("link", parent="id"), on="link", how="left", maintain_order="left"

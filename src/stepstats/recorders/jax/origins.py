@@ -3,23 +3,18 @@
 JAX gives a name such as 'jit(step)/transpose(jvp(layer2))/mlp/dot_general'.
 """
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from stepstats.messages._schema.hlo_pb2 import HloInstruction, HloOrigin
 from stepstats.recorders.jax import flops
 from stepstats.recorders.jax.hlo import Module
+from stepstats.trace import scopes
 
 _NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 _HEAVY = ("reduce", "reduce-window", "scatter", "gather", "sort", "dynamic-update-slice")
 _LAYOUT = ("bitcast", "transpose", "copy", "reshape")
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all")
-# Scopes that JAX adds among the user's own, and the formula that names an einsum.
-_ADDED = re.compile(
-    r"(?<![^/])(while/(body|cond)|cond/branch_\d+_fun|closed_call|checkpoint|rematted_computation"
-    r"|shard_map|custom_(jvp|vjp)_call|[^/]*->[^/]*)(?![^/])"
-)
 
 
 class Origin(NamedTuple):
@@ -50,7 +45,7 @@ def describe(module: Module) -> dict[int, Origin]:
     return {
         i.id: Origin(
             _op_type(module, i),
-            _scope(sources[i.id].op_name),
+            scopes.jax_module(sources[i.id].op_name),
             phases[i.id],
             line(sources[i.id].frame_id),
         )
@@ -130,14 +125,6 @@ def _phases(
             known = (phase for phase in ("forward", "backward", "optimizer") if phase in after)
             phases[id_] = next(known, "other" if late else "forward")
     return phases
-
-
-def _scope(op_name: str) -> str | None:
-    path = re.sub(r"p?jit\([^()]*\)", "", op_name.split(";")[0].rpartition("/")[0])
-    # The backward pass of a checkpoint repeats its scopes.
-    path = re.sub(r"transpose\(.*/(?=jvp\()", "", path)
-    path = _ADDED.sub("", re.sub(r"\w+\(|\)", "", path))
-    return "/".join(filter(None, path.split("/"))) or None
 
 
 def _shortened(file: str) -> str:
