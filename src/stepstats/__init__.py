@@ -7,9 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepstats.analysis.diff import diff as diff
+    from stepstats.analysis.fit import fit as fit
     from stepstats.analysis.memory import memory as memory
+    from stepstats.analysis.path import path as path
     from stepstats.analysis.summary import summary as summary
     from stepstats.analysis.top import top as top
+    from stepstats.analysis.whatif import whatif as whatif
     from stepstats.errors import RecordingWarning as RecordingWarning
     from stepstats.errors import StepstatsError as StepstatsError
     from stepstats.formats.convert import convert as convert
@@ -30,6 +34,10 @@ _HOMES = {
     "memory": "analysis.memory",
     "summary": "analysis.summary",
     "top": "analysis.top",
+    "diff": "analysis.diff",
+    "fit": "analysis.fit",
+    "whatif": "analysis.whatif",
+    "path": "analysis.path",
 }
 __all__ = list(_HOMES)
 

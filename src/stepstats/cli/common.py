@@ -15,6 +15,10 @@ TracePath = Annotated[
 ]
 Step = Annotated[int | None, typer.Option("--step", help="Only this step.")]
 Rank = Annotated[int | None, typer.Option("--rank", help="Only this rank.")]
+Model = Annotated[
+    Path | None,
+    typer.Option("--model", help="For an ONNX Runtime profile: the model, for edges and memory."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Force, Rank, Step, TracePath, tell
+from stepstats.cli.common import AsJson, Force, Model, Rank, Step, TracePath, tell
 
 Out = Annotated[Path, typer.Option("--out", "-o", help="Where to write.")]
 
@@ -18,11 +18,14 @@ def convert(
     out: Out,
     step: Step = None,
     rank: Rank = None,
+    model: Model = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a trace in another format."""
-    answer = stepstats.convert(trace, out, to=to, step=step, rank=rank, overwrite=force)
+    answer = stepstats.convert(
+        trace, out, to=to, step=step, rank=rank, model=model, overwrite=force
+    )
     if as_json:
         print(json.dumps(answer, indent=2))
     for warning in answer["warnings"]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stepstats.cli import files, questions, record
+from stepstats.cli import diff, files, fit, questions, record
 from stepstats.cli.common import tell
 from stepstats.errors import StepstatsError
 
@@ -18,7 +18,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=record.Command)(record.record)
-for command in (questions.summary, questions.top, questions.memory, files.convert):
+for command in (
+    questions.summary,
+    questions.top,
+    questions.memory,
+    questions.path,
+    questions.whatif,
+    diff.diff,
+    fit.fit,
+    files.convert,
+):
     app.command()(command)
 
 

@@ -5,36 +5,93 @@ from typing import Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Rank, Step, TracePath, deliver
+from stepstats.cli.common import AsJson, Model, Rank, Step, TracePath, deliver
+from stepstats.errors import StepstatsError
 
-SCREEN_ROWS = 20
+Limit = Annotated[
+    int | None,
+    typer.Option(min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."),
+]
 
 
 def summary(
-    trace: TracePath, step: Step = None, rank: Rank = None, as_json: AsJson = False
+    trace: TracePath,
+    step: Step = None,
+    rank: Rank = None,
+    model: Model = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Where the time and the memory went, on one screen."""
-    deliver(stepstats.summary(stepstats.load(trace, step=step, rank=rank)), "summary", as_json)
+    """Where the time and the memory went, and what to change, on one screen."""
+    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    deliver(stepstats.summary(loaded), "summary", as_json)
 
 
 def top(
     trace: TracePath,
     by: Annotated[str, typer.Option(help="op, node, module, phase, line or kernel.")] = "op",
-    limit: Annotated[
-        int | None,
-        typer.Option(min=0, help=f"Rows to show; 0 is all. By default {SCREEN_ROWS}, in JSON all."),
-    ] = None,
+    limit: Limit = None,
     step: Step = None,
     rank: Rank = None,
+    model: Model = None,
     as_json: AsJson = False,
 ) -> None:
     """What took the time, worst first."""
-    if limit is None:
-        limit = 0 if as_json else SCREEN_ROWS
-    loaded = stepstats.load(trace, step=step, rank=rank)
-    deliver(stepstats.top(loaded, by, limit=limit), "top", as_json)
+    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    deliver(stepstats.top(loaded, by, limit=_rows(limit, 20, as_json)), "top", as_json)
 
 
-def memory(trace: TracePath, step: Step = None, rank: Rank = None, as_json: AsJson = False) -> None:
+def memory(
+    trace: TracePath,
+    step: Step = None,
+    rank: Rank = None,
+    model: Model = None,
+    as_json: AsJson = False,
+) -> None:
     """What held the memory at its peak."""
-    deliver(stepstats.memory(stepstats.load(trace, step=step, rank=rank)), "memory", as_json)
+    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    deliver(stepstats.memory(loaded), "memory", as_json)
+
+
+def path(
+    trace: TracePath,
+    limit: Limit = None,
+    step: Step = None,
+    rank: Rank = None,
+    model: Model = None,
+    as_json: AsJson = False,
+) -> None:
+    """The chain of work and waiting that set the step's length."""
+    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    deliver(stepstats.path(loaded, limit=_rows(limit, 5, as_json)), "path", as_json)
+
+
+def whatif(
+    trace: TracePath,
+    speedup: Annotated[
+        list[str],
+        typer.Option(
+            metavar="PATTERN=FACTOR",
+            help="A glob over module, op, kernel or phase names, and how much faster. Repeatable.",
+        ),
+    ],
+    step: Step = None,
+    rank: Rank = None,
+    model: Model = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict the step's time with some ops made faster."""
+    factors = {}
+    for text in speedup:
+        pattern, _, factor = text.rpartition("=")
+        try:
+            factors[pattern] = float(factor.removesuffix("x") if pattern else "")
+        except ValueError:
+            raise StepstatsError(
+                f"--speedup takes PATTERN=FACTOR, such as 'lm_head=2', not {text!r}"
+            ) from None
+    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    deliver(stepstats.whatif(loaded, factors), "whatif", as_json)
+
+
+def _rows(limit: int | None, screenful: int, as_json: bool) -> int:
+    return limit if limit is not None else 0 if as_json else screenful

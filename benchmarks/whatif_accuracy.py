@@ -1,0 +1,113 @@
+"""What-if predictions against reruns with the module really made cheaper. Run on a quiet machine.
+
+The slow module does its work four times over, and the cheaper one once, so it is four times faster.
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+import torch
+from torch import nn
+
+import stepstats
+
+ROUNDS = 15
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "traces"
+tf1 = tf.compat.v1
+torch.set_num_threads(1)
+
+
+class Repeated(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.times = inner, 4
+
+    def forward(self, x):
+        for _ in range(self.times):
+            x = self.inner(x)
+        return x
+
+
+def pytorch_case(before, inner, after, shape):
+    model, x = nn.Sequential(before, Repeated(inner), after), torch.randn(shape)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+
+    def step(times):
+        model[1].times = times
+        optimizer.zero_grad()
+        model(x).mean().backward()
+        optimizer.step()
+
+    return "1", (step, 4), (step, 1)
+
+
+def transformer():
+    def layer():
+        return nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
+
+    return pytorch_case(layer(), layer(), layer(), (8, 64, 256))
+
+
+def conv_net():
+    def block(inputs):
+        return nn.Sequential(nn.Conv2d(inputs, 48, 3, padding=1), nn.ReLU())
+
+    return pytorch_case(block(3), block(48), block(48), (16, 3, 32, 32))
+
+
+def parallel_branches():
+    """Branches of eight and five products on two threads. At two, the other one sets the pace."""
+    feed = np.eye(768, dtype=np.float32)
+
+    def call(products):
+        with tf.Graph().as_default():
+            x = tf1.placeholder(tf.float32, feed.shape)
+            ends = []
+            for name, count in (("long", products), ("short", 5)):
+                with tf1.name_scope(name):
+                    weights, y = tf1.Variable(feed), x
+                    for _ in range(count):
+                        y = y @ weights
+                ends.append(y)
+            threads = {"inter_op_parallelism_threads": 2, "intra_op_parallelism_threads": 1}
+            session = tf1.Session(config=tf1.ConfigProto(**threads))
+            session.run(tf1.global_variables_initializer())
+            return session.run, tf.reduce_sum(ends[0] + ends[1]), {x: feed}
+
+    return "long", call(8), call(2)
+
+
+def seconds(target, *arguments):
+    start = time.perf_counter()
+    target(*arguments)
+    return time.perf_counter() - start
+
+
+for case in (transformer, conv_net, parallel_branches):
+    pattern, slow, cheap = case()
+    errors, replay_errors, naive_errors = [], [], []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds(*slow)
+            stepstats.Recorder(folder).run(*slow)
+            replay = stepstats.whatif(stepstats.load(folder), {pattern: 4})
+        seconds(*cheap)
+        rerun_ns = 1e9 * statistics.median(seconds(*cheap) for _ in range(3))
+        errors.append(replay["predicted_ns"] / rerun_ns - 1)
+        replay_errors.append(replay["replay_error"])
+        subtracted_ns = replay["measured_ns"] - 0.75 * replay["speedups"][0]["time_ns"]
+        naive_errors.append(subtracted_ns / rerun_ns - 1)
+    print(
+        f"{case.__name__}: prediction {statistics.median(errors):+.1%} (from {min(errors):+.0%} to "
+        f"{max(errors):+.0%}); plain subtraction {statistics.median(naive_errors):+.1%}; "
+        f"unchanged replay {statistics.median(replay_errors):+.1%}, at worst {min(replay_errors):+.1%}"
+    )
+
+for path in sorted(SHARED.glob("[kx]*/*")):
+    print(
+        f"{path.name}: unchanged replay {stepstats.whatif(stepstats.load(path), {})['replay_error']:+.2%}"
+    )

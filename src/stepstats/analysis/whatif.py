@@ -1,0 +1,97 @@
+"""How long a step would take if some of its ops were faster."""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Mapping
+from typing import TypedDict
+
+import numpy as np
+import polars as pl
+
+from stepstats.analysis import dependencies
+from stepstats.errors import StepstatsError
+from stepstats.trace import intervals
+from stepstats.trace.model import Trace
+
+MIN_FACTOR = 1e-3
+_NAMES = ("module", "op", "node", "phase")
+
+
+class Speedup(TypedDict):
+    pattern: str
+    # Null for infinity, which JSON lacks.
+    factor: float | None
+    ops: int
+    time_ns: int
+
+
+class WhatIf(TypedDict):
+    steps: int
+    measured_ns: int
+    replayed_ns: int
+    replay_error: float | None
+    predicted_ns: int
+    speedups: list[Speedup]
+    warnings: list[str]
+
+
+def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
+    """Replay the steps with the ops that match each glob made that many times faster.
+
+    A glob matches a module (with its submodules), op, kernel, node or phase, and all that runs
+    inside or is launched by a match. Where several match, the last one counts.
+    """
+    trace, notes = dependencies.slowest_rank(trace)
+    ops = trace.ops
+    factors = np.ones(len(ops))
+    speedups: list[Speedup] = []
+    for pattern, factor in speedup.items():
+        if not factor >= MIN_FACTOR:
+            raise StepstatsError(f"the factor for {pattern!r} must be at least {MIN_FACTOR}")
+        matched = _matching(ops, pattern)
+        factors[matched.to_numpy()] = factor
+        speedups.append(
+            {
+                "pattern": pattern,
+                "factor": None if factor == float("inf") else factor,
+                "ops": int(matched.sum()),
+                "time_ns": int(ops["self_ns"].filter(matched).sum()),
+            }
+        )
+    graph = dependencies.build(trace)
+    measured_ns = int(graph.time_ns[-1])
+    replayed_ns = graph.replay(np.ones(len(ops)))
+    return {
+        "steps": len(trace.steps),
+        "measured_ns": measured_ns,
+        "replayed_ns": replayed_ns,
+        "replay_error": replayed_ns / measured_ns - 1 if measured_ns else None,
+        "predicted_ns": graph.replay(factors),
+        "speedups": speedups,
+        "warnings": [*trace.warnings, *notes, *graph.warnings],
+    }
+
+
+def _matching(ops: pl.DataFrame, pattern: str) -> pl.Series:
+    names = {column: ops[column].drop_nulls().unique().to_list() for column in _NAMES}
+    # Kernel names have brackets of their own, so a name also matches itself.
+    whole = re.compile(f"{fnmatch.translate(pattern)}|{re.escape(pattern)}\\Z")
+    inside = re.compile(fnmatch.translate(pattern + "[./]*"))
+    hits = [
+        pl.col(column).is_in(
+            pl.Series(
+                [v for v in values if whole.match(v) or (column == "module" and inside.match(v))],
+                dtype=pl.String,
+            ).implode()
+        )
+        for column, values in names.items()
+    ]
+    matched = intervals.nearest(ops["parent"], ops.select(pl.any_horizontal(hits))[:, 0])
+    if not matched.count():
+        known = [*names["module"], *names["op"]][:5000]
+        close = [name for name in known if pattern.strip("*") in name][:3]
+        close = close or difflib.get_close_matches(pattern, known)
+        hint = f"; close names: {', '.join(name[:60] for name in sorted(close))}" if close else ""
+        raise StepstatsError(f"no module, op or kernel matches {pattern!r}{hint}")
+    return matched.is_not_null()
