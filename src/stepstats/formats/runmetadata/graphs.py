@@ -3,11 +3,11 @@
 import polars as pl
 
 from stepstats.formats import columns
-from stepstats.formats.runmetadata import dtypes, lanes
+from stepstats.formats.runmetadata import dtypes
 from stepstats.messages import CostGraphDef, DataType, GraphDef
 from stepstats.trace import intervals, lifetimes
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import end_ns, is_device_work, is_host
+from stepstats.trace.schema import end_ns, full_device_name, is_device_work, is_host
 
 _PERSISTENT = ["parameter", "optimizer state"]
 
@@ -145,7 +145,7 @@ def _nodes(trace: Trace) -> pl.DataFrame:
         .unique("node", keep="first")
     )
     home = nodes.select(pl.coalesce("placement", "device")).to_series()
-    names = {device: lanes.full_name(device, rank) for device in home.unique()}
+    names = {device: full_device_name(device, rank) for device in home.unique()}
     return nodes.select("id", "node", "op", home=home.replace(names)).sort("id")
 
 

@@ -44,13 +44,3 @@ def parse(device_name: str) -> Lane:
     if suffix == "sync":
         return Lane(task, device, "sync", "sync", "wait")
     return Lane(task, device, "unclassified")
-
-
-def full_name(device: str, rank: int = 0) -> str:
-    """The name that TensorFlow gives to one of our devices."""
-    task, _, name = device.rpartition("/")
-    if not task:
-        task = f"/job:localhost/task:{rank}"
-    if "/replica:" not in task:
-        task = task.replace("/task:", "/replica:0/task:")
-    return f"{task}/device:{name}"

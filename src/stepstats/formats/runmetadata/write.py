@@ -3,12 +3,12 @@
 import polars as pl
 
 from stepstats.formats import columns
-from stepstats.formats.runmetadata import details, dtypes, graphs, lanes
+from stepstats.formats.runmetadata import details, dtypes, graphs
 from stepstats.messages import ExecutorOpts, NodeExecStats, RunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import ALLOCATOR_KEY, end_ns, is_host
+from stepstats.trace.schema import ALLOCATOR_KEY, end_ns, full_device_name, is_host
 
 
 def to_payload(trace: Trace, opts: ExecutorOpts) -> bytes:
@@ -51,7 +51,7 @@ def _step_stats(trace: Trace, rank: int) -> tuple[RunMetadataFrame, pl.Series]:
     rows = rows.filter((pl.col("id") != source_id) | pl.col("memory").is_not_null())
 
     homes = rows.select(pl.coalesce("placement", "device").unique()).to_series()
-    full_names = {device: lanes.full_name(device, rank) for device in homes}
+    full_names = {device: full_device_name(device, rank) for device in homes}
     lane = pl.col("lane")
     stream = lane.str.extract(r"(\d+)").fill_null("0")
     tag = pl.col("kind").replace_strict({"copy": "<Memcpy>", "memset": "<Memset>"}, default="")

@@ -3,13 +3,12 @@
 JAX gives a name such as 'jit(step)/transpose(jvp(layer2))/mlp/dot_general'.
 """
 
-from pathlib import Path
 from typing import NamedTuple
 
 from stepstats.messages._schema.hlo_pb2 import HloInstruction, HloOrigin
 from stepstats.recorders.jax import flops
 from stepstats.recorders.jax.hlo import Module
-from stepstats.trace import scopes
+from stepstats.trace import paths, scopes
 
 _NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 _HEAVY = ("reduce", "reduce-window", "scatter", "gather", "sort", "dynamic-update-slice")
@@ -33,7 +32,7 @@ def describe(module: Module) -> dict[int, Origin]:
             readers[id_].append(instruction)
     sources = {i.id: _source(module, i, readers[i.id]) for i in instructions}
     phases = _phases(module, sources, readers)
-    files = [_shortened(file) for file in module.proto.frames.file_names]
+    files = [paths.shortened(file) for file in module.proto.frames.file_names]
 
     def line(frame_id: int) -> str | None:
         if not frame_id:
@@ -125,9 +124,3 @@ def _phases(
             known = (phase for phase in ("forward", "backward", "optimizer") if phase in after)
             phases[id_] = next(known, "other" if late else "forward")
     return phases
-
-
-def _shortened(file: str) -> str:
-    """A path from the working directory, or for an installed package from its top."""
-    _, installed, inside = file.rpartition("-packages/")
-    return inside if installed else file.removeprefix(f"{Path.cwd()}/")

@@ -20,6 +20,7 @@ import torch
 import stepstats
 from stepstats.recorders.pytorch import internals
 from stepstats.recorders.pytorch.census import Census
+from stepstats.trace import paths
 
 # A function that runs more lines than this in a step is plain Python, which tracing would slow.
 MAX_LINES_PER_FUNCTION = 50_000
@@ -79,7 +80,7 @@ class Frames:
         """time_ns and line: from that moment on."""
         columns = {"time_ns": pl.Int64, "file": pl.String, "number": pl.Int64}
         rows = pl.DataFrame(self._lines, schema=columns, orient="row")
-        short = {file: _shortened(file) for file in rows["file"].drop_nulls().unique()}
+        short = {file: paths.shortened(file) for file in rows["file"].drop_nulls().unique()}
         line = pl.format("{}:{}", pl.col("file").replace(short), "number")
         return rows.select("time_ns", line=line)
 
@@ -172,12 +173,3 @@ class Frames:
 def _is_users(file: str) -> bool:
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     return not (standard or file.startswith(_OURS) or any(part in file for part in _GENERATED))
-
-
-def _shortened(file: str) -> str:
-    """A path from the working directory, or for an installed package from its top."""
-    _, installed, inside = file.rpartition("-packages/")
-    if installed:
-        return inside
-    path = Path(file)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file

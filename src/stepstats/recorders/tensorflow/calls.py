@@ -18,6 +18,7 @@ from tensorflow.python.framework import op_callbacks
 
 import stepstats
 from stepstats.recorders.hooks import Patches
+from stepstats.trace import paths
 
 _LIBRARIES = ("/tensorflow/", "/keras/src/", "/optree/", f"{Path(stepstats.__file__).parent}/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -131,8 +132,7 @@ def _shown(file: str) -> str | None:
         return None if f"/{inside}".startswith(_LIBRARIES) else inside
     if file.startswith(_STANDARD_LIBRARY):
         return None
-    path = Path(file)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+    return paths.shortened(file)
 
 
 def _values(tensors: Iterable[Any]) -> list[Value]:
