@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import load, output
+from stepstats.formats import folders, load, output, tensorboard
+from stepstats.formats.onnx.matching import Model
 from stepstats.formats.runmetadata import details, encodings, write
 from stepstats.formats.runmetadata import read as runmetadata
-from stepstats.formats.source import Source
+from stepstats.formats.source import NothingRecordedError, Source
 from stepstats.messages import ExecutorOpts, RunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
 from stepstats.trace.model import Trace
@@ -42,6 +44,7 @@ def convert(
     step: int | None = None,
     rank: int | None = None,
     overwrite: bool = False,
+    model: str | os.PathLike[str] | None = None,
 ) -> Converted:
     """Write `trace` to `out`. Given a path to RunMetadata, every TensorFlow field is kept.
 
@@ -52,7 +55,7 @@ def convert(
     out = Path(out)
     output.refuse_to_overwrite(out, overwrite)
     warnings: list[str] = []
-    messages = _selected(_messages(trace, warnings), step, rank)
+    messages = _selected(_messages(trace, model, warnings), step, rank)
     if to in ("pbtxt", "json") and any(message.has_details for message in messages):
         warnings.append(
             f"{to} holds TensorFlow's fields only: source lines, categories, FLOPs, ranks and "
@@ -80,7 +83,7 @@ def convert(
     # An earlier result goes only once the new one is whole.
     for path in stale:
         path.unlink()
-    return {"files": [str(path) for path in files], "warnings": warnings}
+    return {"files": [str(path) for path in files], "warnings": list(dict.fromkeys(warnings))}
 
 
 def _overlap(source: Path, out: Path) -> bool:
@@ -89,18 +92,18 @@ def _overlap(source: Path, out: Path) -> bool:
     return out.is_relative_to(source) or source.parent == out
 
 
-def _messages(trace: Trace | str | os.PathLike[str], warnings: list[str]) -> list[_Message]:
-    def read(source: Source) -> list[_Message]:
-        if load.reader_of(source) is not runmetadata:
-            return _from_trace(load.read(source))
-        with load.reading(source):
-            return [_described(payload) for payload in encodings.payloads(source, warnings)]
-
+def _messages(
+    trace: Trace | str | os.PathLike[str],
+    model: str | os.PathLike[str] | None,
+    warnings: list[str],
+) -> list[_Message]:
     if isinstance(trace, Trace):
+        if model is not None:
+            raise StepstatsError("a model goes with a path: pass it to load instead")
         return _from_trace(trace)
     messages = []
     taken: dict[int, set[int]] = {}
-    for message in (m for part in load.read_each(Path(trace), read, warnings) for m in part):
+    for message in _read(Path(trace), load.model_at(model), warnings):
         # Number the steps as `load` does.
         steps = taken.setdefault(message.rank, set())
         if steps.intersection(message.steps):
@@ -109,6 +112,47 @@ def _messages(trace: Trace | str | os.PathLike[str], warnings: list[str]) -> lis
         steps.update(message.steps)
         messages.append(message)
     return messages
+
+
+def _read(path: Path, model: Model | None, warnings: list[str]) -> list[_Message]:
+    """The messages that the files hold, whole, and new ones for the files that hold none."""
+    whole: dict[Path, list[_Message]] = {}
+    traces: dict[Path, Trace] = {}
+
+    def read(source: Source) -> Path:
+        reader = load.reader_of(source, model)
+        if reader is runmetadata:
+            with load.reading(source):
+                messages = [_described(one) for one in encodings.payloads(source, warnings)]
+            # Only a folder's files need comparing. A message with no ops is still worth passing on.
+            if path.is_dir():
+                with suppress(NothingRecordedError):
+                    traces[source.path] = load.read(source)
+            whole[source.path] = messages
+            return source.path
+        traces[source.path] = load.read(source, model)
+        warnings.extend(traces[source.path].warnings)
+        if reader is tensorboard:
+            with load.reading(source):
+                tagged = tensorboard.payloads(source, [])
+                whole[source.path] = [_described(_numbered(*one)) for one in tagged]
+        return source.path
+
+    files = load.read_each(path, read, warnings)
+    arranged = folders.arranged(traces, warnings)
+    messages = []
+    for file in files:
+        if file in whole and arranged.get(file) is traces.get(file):
+            messages += whole[file]
+        elif file in arranged:
+            messages += _from_trace(arranged[file])
+    return messages
+
+
+def _numbered(step: int, payload: bytes) -> bytes:
+    if RunMetadataFrame.FromString(payload).HasField("details"):
+        return payload
+    return payload + details.encode_header(step, 0)
 
 
 def _described(payload: bytes) -> _Message:

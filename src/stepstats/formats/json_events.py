@@ -18,6 +18,8 @@ from stepstats.trace import units
 BATCH_BYTES = 4 << 20
 MAX_EVENT_BYTES = 16 << 20
 MAX_METADATA_BYTES = 64 << 20
+# Levels of objects and lists in one event, itself included.
+MAX_DEPTH = 500
 # How many objects in a row one event can hold, in a list or a string, and still be read.
 MAX_INNER_OBJECTS = 256
 
@@ -30,10 +32,20 @@ _GAP = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 _UNFINISHED_GAP = re.compile(rb"\}\s*,\s*\{?\s*\Z")
 _PHASE = re.compile(rb'"ph"\s*:')
 _LIST_END = re.compile(rb'(?:\}|\A)\s*,?\s*\](?=\s*(?:,\s*"[^"]*"\s*:|\}?\s*\Z))')
+_ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def is_json(head: bytes) -> bool:
     return bool(re.match(rb"(?:\xef\xbb\xbf)?\s*[\[{]", head))
+
+
+def is_chrome_trace(head: bytes) -> bool:
+    return is_json(head) and bool(_EVENTS_KEY.search(head) or _PHASE.search(head))
+
+
+def has_no_events(head: bytes) -> bool:
+    return bool(re.search(_EVENTS_KEY.pattern + rb"\s*(?:\{\s*\}\s*)?\]", head))
 
 
 def time_ns(micros: pl.Expr) -> pl.Expr:
@@ -64,7 +76,8 @@ class Events(Generic[E]):
                     yield self._take(text, chunks)
             yield self._take_batch(text) + self._take_one_by_one(text, is_last=True)
         except RecursionError as error:
-            raise self._source.error("its JSON is nested past the limit of 500 levels") from error
+            cause = f"its JSON is nested past the limit of {MAX_DEPTH} levels"
+            raise self._source.error(cause) from error
         self.metadata += text
         if not self._read and (self._unreadable or not self._ended):
             raise self._source.damaged("none of its events can be read")
@@ -90,7 +103,7 @@ class Events(Generic[E]):
             if len(text) > MAX_METADATA_BYTES:
                 raise self._too_long("its metadata", MAX_METADATA_BYTES)
         if re.search(rb"\}\s*\Z", text[-256:]) and text.count(b"{") == text.count(b"}"):
-            raise self._source.error("the trace has nothing recorded in it")
+            raise self._source.nothing_recorded()
         raise self._source.damaged("it ends before its first event")
 
     def _take(self, text: bytearray, chunks: Iterator[bytes]) -> list[E]:
@@ -112,10 +125,12 @@ class Events(Generic[E]):
         if self._ended or not gaps:
             return []
         offset = max(len(text) - 8192, 0)
+        batch = b"[%b]" % bytes(text[: offset + gaps[-1].start() + 1])
         try:
-            events: list[E] = self._many.decode(b"[%b]" % text[: offset + gaps[-1].start() + 1])
+            events: list[E] = self._many.decode(batch)
         except ValueError:
             return []
+        _check_depth(batch, MAX_DEPTH + 1)
         del text[: offset + gaps[-1].end()]
         self._read += len(events)
         return events
@@ -154,7 +169,7 @@ class Events(Generic[E]):
         """The event at `start`, or None, and how many pieces it took to find that out."""
         for pieces, end in enumerate(ends, 1):
             try:
-                return self._one.decode(text[start:end]), pieces
+                return self._event(text[start:end]), pieces
             except ValueError as error:
                 if not _is_truncated(error):
                     return None, pieces
@@ -165,15 +180,34 @@ class Events(Generic[E]):
         for closing in islice(_LIST_END.finditer(text[start:end]), MAX_INNER_OBJECTS):
             after = start + closing.end()
             try:
-                return self._one.decode(text[start : start + closing.start() + 1]), after
+                return self._event(text[start : start + closing.start() + 1]), after
             except ValueError as error:
                 # A list inside a bad event looks the same, but what follows is not the file's end.
                 if not _is_truncated(error) and _closes_file(text[after:]):
                     return None, after
         return None
 
+    def _event(self, text: bytes) -> E:
+        event = self._one.decode(text)
+        _check_depth(text, MAX_DEPTH)
+        return event
+
     def _too_long(self, what: str, limit_bytes: int) -> Exception:
         return self._source.error(f"{what} is longer than the limit of {units.size(limit_bytes)}")
+
+
+def _check_depth(valid_json: bytes, limit: int) -> None:
+    """The decoder gives up too, but at a depth that varies with Python's version and stack."""
+    if len(valid_json) <= 2 * limit:
+        return
+    if b"\\" in valid_json:
+        valid_json = valid_json.replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = valid_json.translate(_ONE_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(structure.split(b'"')[::2])
+    for _ in range(limit):
+        if not (brackets := brackets.replace(b"[]", b"")):
+            return
+    raise RecursionError
 
 
 def _is_truncated(error: ValueError) -> bool:

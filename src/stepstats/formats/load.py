@@ -12,30 +12,52 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from stepstats.errors import StepstatsError
+from stepstats.formats import folders, json_events, snapshot, tensorboard, timeline
 from stepstats.formats.kineto import read as kineto
+from stepstats.formats.onnx import read as onnx
+from stepstats.formats.onnx.graph import graph_of, parse_model
+from stepstats.formats.onnx.matching import Model
 from stepstats.formats.runmetadata import read as runmetadata
-from stepstats.formats.source import NotATraceError, Source, UnreadableError
+from stepstats.formats.source import (
+    NotATraceError,
+    NothingRecordedError,
+    Source,
+    UnknownProducerError,
+    UnreadableError,
+)
+from stepstats.formats.xspace import read as xspace
 from stepstats.trace.model import Trace, concat
 
 T = TypeVar("T")
 
 
 class Reader(Protocol):
+    FORMAT: str
+
     def recognises(self, source: Source) -> bool:
         """Whether the file is in this format, going by `source.head`. It may still be damaged."""
 
     def read(self, source: Source) -> Trace: ...
 
 
-READERS: list[Reader] = [runmetadata, kineto]
+READERS: list[Reader] = [tensorboard, xspace, snapshot, runmetadata, kineto, onnx, timeline]
 
 
 def load(
-    path: str | os.PathLike[str], *, step: int | None = None, rank: int | None = None
+    path: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    rank: int | None = None,
+    model: str | os.PathLike[str] | None = None,
 ) -> Trace:
-    """Read a trace file, or every trace in a folder. Raises StepstatsError on bad input."""
+    """Read a trace file, or every trace in a folder. Raises StepstatsError on bad input.
+
+    `model` is the ONNX file that goes with an ONNX Runtime profile.
+    """
     warnings: list[str] = []
-    trace = concat(read_each(Path(path), read, warnings))
+    graph = model_at(model)
+    traces = read_each(Path(path), lambda source: (source.path, read(source, graph)), warnings)
+    trace = concat(list(folders.arranged(dict(traces), warnings).values()))
     return replace(trace, warnings=(*trace.warnings, *warnings)).select(step=step, rank=rank)
 
 
@@ -43,14 +65,24 @@ def load_files(paths: list[Path]) -> Trace:
     return concat([read(open_source(path)) for path in paths])
 
 
-def read(source: Source) -> Trace:
-    reader = reader_of(source)
+def model_at(path: str | os.PathLike[str] | None) -> Model | None:
+    if path is None:
+        return None
+    if not Path(path).exists():
+        raise StepstatsError(f"{path}: no such model file")
+    source = open_source(Path(path))
+    try:
+        return Model(source.path, graph_of(parse_model(source.read()).graph))
+    except ValueError as error:
+        raise StepstatsError(f"{path}: not a model for --model: {error}") from error
+
+
+def read(source: Source, model: Model | None = None) -> Trace:
+    reader = reader_of(source, model)
     with reading(source):
-        trace = reader.read(source)
+        trace = onnx.read(source, model) if model else reader.read(source)
     if trace.ops.is_empty() and trace.allocations.is_empty() and trace.failures.is_empty():
-        raise source.error(
-            "the trace has nothing recorded in it; record a step with its timeline on"
-        )
+        raise source.nothing_recorded("record a step with its timeline on")
     return trace
 
 
@@ -60,16 +92,20 @@ def read_each(path: Path, read_one: Callable[[Source], T], warnings: list[str]) 
         raise StepstatsError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [read_one(open_source(path))]
-    results, errors = [], []
+    results = []
+    errors: list[StepstatsError] = []
+    passed_over: list[StepstatsError] = []
     for file in files_in(path):
         try:
             results.append(read_one(open_source(file)))
+        except (NothingRecordedError, UnknownProducerError) as error:
+            passed_over.append(error)
         except NotATraceError:
             continue
         except UnreadableError as error:
             errors.append(error)
     if not results:
-        raise errors[0] if errors else StepstatsError(f"{path}: the folder holds no trace")
+        raise [*errors, *passed_over, StepstatsError(f"{path}: the folder holds no trace")][0]
     warnings.extend(f"left out {error}" for error in errors)
     return results
 
@@ -94,9 +130,14 @@ def open_source(path: Path) -> Source:
         raise UnreadableError(f"{path}: {error.strerror}") from error
 
 
-def reader_of(source: Source) -> Reader:
+def reader_of(source: Source, model: Model | None = None) -> Reader:
     for reader in READERS:
         if reader.recognises(source):
+            if model and reader is not onnx:
+                raise StepstatsError(
+                    f"{source.path}: --model goes only with an ONNX Runtime profile, and this "
+                    f"file is {reader.FORMAT}"
+                )
             return reader
     if source.cut_short:
         raise source.damaged("its gzip data ends early")
@@ -104,6 +145,13 @@ def reader_of(source: Source) -> Reader:
         raise source.error("the file is empty")
     if source.head.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise NotATraceError(f"{source.path}: the file is UTF-16 text; save it as UTF-8")
+    if json_events.is_chrome_trace(source.head):
+        if json_events.has_no_events(source.head):
+            raise source.nothing_recorded()
+        raise UnknownProducerError(
+            f"{source.path}: a Chrome trace from a producer that stepstats does not know; from "
+            "TensorFlow 2 or JAX, open the .xplane.pb file beside it"
+        )
     raise NotATraceError(f"{source.path}: not a trace in any format that stepstats reads")
 
 
@@ -116,6 +164,8 @@ def reading(source: Source) -> Iterator[None]:
         raise
     except StepstatsError as error:
         raise source.error(str(error)) from error
+    except MemoryError as error:
+        raise source.error("there is not enough memory to read it") from error
     except DecodeError as error:
         raise source.damaged("it is cut short or corrupt, and does not parse") from error
     except (ValueError, OverflowError, pl.exceptions.PolarsError) as error:

@@ -24,6 +24,14 @@ class NotATraceError(UnreadableError):
     """No reader recognises the file. In a folder, such files are passed over."""
 
 
+class UnknownProducerError(NotATraceError):
+    """A Chrome trace that no reader knows, such as the one that is saved beside an XSpace."""
+
+
+class NothingRecordedError(UnreadableError):
+    """A sound file with no events. In a folder that has traces, it is passed over."""
+
+
 class Source:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,6 +43,10 @@ class Source:
 
     def error(self, cause: str) -> UnreadableError:
         return UnreadableError(f"{self.path}: {cause}")
+
+    def nothing_recorded(self, advice: str = "") -> NothingRecordedError:
+        cause = "; ".join(filter(None, ["the trace has nothing recorded in it", advice]))
+        return NothingRecordedError(f"{self.path}: {cause}")
 
     def damaged(self, cause: object) -> UnreadableError:
         first_line = str(cause).strip().partition("\n")[0]
@@ -51,24 +63,29 @@ class Source:
         return head
 
     def chunks(self) -> Iterator[bytes]:
-        limit_bytes = min(MAX_EXPANDED_BYTES, max(EXEMPT_BYTES, MAX_EXPANSION * self.stored_bytes))
-        if self.stored_bytes > limit_bytes:
-            raise self.error(f"the file is larger than the limit of {units.size(limit_bytes)}")
         read_bytes = 0
-        with gzip.open(self.path) if self.gzipped else self.path.open("rb") as file:
+        with self.path.open("rb") as stored:
+            file = gzip.GzipFile(fileobj=stored) if self.gzipped else stored
             try:
                 while chunk := file.read1(CHUNK_BYTES):
                     read_bytes += len(chunk)
-                    if read_bytes > limit_bytes:
-                        raise self.error(
-                            f"the file expands past {units.size(limit_bytes)}, the limit for its "
-                            "size; if it is a real trace, gunzip it first"
-                        )
+                    self._check_size(read_bytes, stored.tell())
                     yield chunk
             except EOFError:
                 self.cut_short = True
             except (gzip.BadGzipFile, zlib.error) as error:
                 raise self.damaged(f"bad gzip data ({error})") from error
+
+    def _check_size(self, read_bytes: int, consumed_bytes: int) -> None:
+        if max(read_bytes, self.stored_bytes) > MAX_EXPANDED_BYTES:
+            limit = units.size(MAX_EXPANDED_BYTES)
+            raise self.error(f"the file is larger than the limit of {limit}")
+        # Against what was consumed so far, so that a large bomb is refused as soon as a small one.
+        if read_bytes > max(EXEMPT_BYTES, MAX_EXPANSION * consumed_bytes):
+            raise self.error(
+                f"the file expands past the limit of {MAX_EXPANSION} times its size; if it is a "
+                "real trace, gunzip it first"
+            )
 
     def read(self) -> bytes:
         """The whole content, for formats that cannot be read in part."""

@@ -1,7 +1,7 @@
 """ONNX Runtime's profile, with the graph that ran if that is known, as a Trace."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -44,17 +44,45 @@ class Failure:
 def read_profile(events: Sequence[Event], context: Context | None = None) -> Trace:
     """A step per run. Raises ValueError if there is none."""
     context = context or Context()
+    warnings: list[str] = []
+    runs = complete_runs(events, context, warnings)
+    traces = [trace_of_run(run, context, warnings) for run in runs]
+    return concat([with_key(trace, step=pl.lit(step)) for step, trace in enumerate(traces)])
+
+
+def complete_runs(events: Sequence[Event], context: Context, warnings: list[str]) -> list[Run]:
     runs, strays = runs_of(events, context.origin_ns, context.device_ids)
     if not runs:
         raise ValueError("it has no complete run")
-    warnings = []
     if strays:
         warnings.append(
             f"{strays} op executions belong to no complete run and are left out; ONNX Runtime "
             "stops profiling at its limit of events"
         )
-    traces = [trace_of_run(run, context, warnings) for run in runs]
-    return concat([with_key(trace, step=pl.lit(step)) for step, trace in enumerate(traces)])
+    return runs
+
+
+def trace_without_graph(runs: Mapping[int, Run], context: Context, warnings: list[str]) -> Trace:
+    """Runs by step number, all in one pass: a server's profile has thousands."""
+    executions: list[Execution] = []
+    for run in runs.values():
+        first = len(executions)
+        executions += [
+            replace(one, node=None, parent=None if one.parent is None else first + one.parent)
+            for one in run.executions
+        ]
+    step = pl.Series("step", [n for n, run in runs.items() for _ in run.executions], pl.Int64)
+    flow = Dataflow(executions, None, {})
+    ops = _ops(executions, context).with_columns(step)
+    bounds = [(number, run.start_ns, run.end_ns) for number, run in runs.items()]
+    return make_trace(
+        FORMAT,
+        [*warnings, *_untimed_kernels(executions)],
+        steps=pl.DataFrame(bounds, schema=["step", "start_ns", "end_ns"], orient="row"),
+        ops=ops,
+        allocators=_allocators(executions, None, step),
+        **flow.tables(ops),
+    )
 
 
 def trace_of_run(
@@ -77,7 +105,7 @@ def trace_of_run(
         [*warnings, *_gaps(executions, flow, context, failed=failure is not None)],
         steps=pl.DataFrame({"start_ns": [run.start_ns], "end_ns": [run.end_ns]}),
         ops=ops,
-        allocators=_allocators(executions, tables.get("allocations")),
+        allocators=_allocators(executions, tables.get("allocations"), ops["step"]),
         failures=conform("failures", failures),
         **tables,
     )
@@ -131,16 +159,21 @@ def _moved_bytes(one: Execution) -> int | None:
     return None if None in sizes else sum(filter(None, sizes))
 
 
-def _allocators(executions: list[Execution], allocations: pl.DataFrame | None) -> pl.DataFrame:
+def _allocators(
+    executions: list[Execution], allocations: pl.DataFrame | None, step: pl.Series
+) -> pl.DataFrame:
     counters = pl.DataFrame(
         [(one.memory_device, one.arena_peak_bytes, one.arena_held_bytes) for one in executions],
         schema={"device": pl.String, "counter_peak_bytes": pl.Int64, "reserved_bytes": pl.Int64},
         orient="row",
-    ).drop_nulls("counter_peak_bytes")
+    ).with_columns(step)
+    counters = counters.drop_nulls("counter_peak_bytes")
     if allocations is not None:
-        counters = pl.concat([counters, allocations.select("device")], how="diagonal")
+        counters = pl.concat(
+            [counters, allocations.select("device", step=pl.lit(0, pl.Int64))], how="diagonal"
+        )
     return (
-        counters.group_by("device", maintain_order=True)
+        counters.group_by("step", "device", maintain_order=True)
         .max()
         .with_columns(
             allocator=pl.lit(ALLOCATOR),
@@ -161,6 +194,10 @@ def _gaps(executions: list[Execution], flow: Dataflow, context: Context, failed:
         )
     elif flow.has_unsized and not failed:
         gaps.append("strings, sequences and maps have no known size, and are left out of memory")
+    return gaps + _untimed_kernels(executions)
+
+
+def _untimed_kernels(executions: list[Execution]) -> list[str]:
     if away := sorted({one.placement for one in executions if one.memory_device != "CPU:0"}):
-        gaps.append(f"ops on {', '.join(away)} are timed on the host, without their kernels")
-    return gaps
+        return [f"ops on {', '.join(away)} are timed on the host, without their kernels"]
+    return []

@@ -1,0 +1,137 @@
+"""How the traces in a folder relate: one after another, side by side, or the same work twice."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from stepstats.trace.model import Trace, with_key
+
+# Any time since 2001, on a clock that hosts share.
+_EPOCH_NS = 10**18
+# Both producers name a file after its worker. PyTorch adds the time, for each window.
+_WORKER = re.compile(r"(.+)\.(?:\d+\.pt\.trace\.json|xplane\.pb)(?:\.gz)?")
+
+
+class _Step(NamedTuple):
+    start_ns: int
+    end_ns: int
+    rank: int
+    number: int
+    path: Path
+
+
+def arranged(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+    """Without the files that repeat others, and with a rank for each worker that had none."""
+    if len(traces) < 2:
+        return traces
+    traces = _without_copies(traces, warnings)
+    traces = _without_other_formats(traces, warnings)
+    return _with_ranks(traces, warnings)
+
+
+def _has_own_clock(trace: Trace) -> bool:
+    """Whether its times tell it from another. A RunMetadata that a tool made may start anywhere."""
+    return trace.format != "RunMetadata" or (trace.steps["start_ns"] > _EPOCH_NS).any()
+
+
+def _without_copies(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+    firsts: dict[Hashable, Path] = {}
+    for path, trace in traces.items():
+        content: Hashable = path
+        if _has_own_clock(trace):
+            ops = trace.ops.select("start_ns", "duration_ns", "lane")
+            sizes = trace.allocations.select("alloc_ns", "bytes")
+            hashes = (rows.hash_rows().sum() for rows in (ops, sizes))
+            content = (trace.format, *trace.steps.rows(), *hashes)
+        if firsts.setdefault(content, path) != path:
+            warnings.append(f"left out {path}: it is a copy of {firsts[content].name}")
+    return {path: traces[path] for path in firsts.values()}
+
+
+def _without_other_formats(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+    """A step is often saved twice, as a RunMetadata and as its timeline. Keep the fuller one."""
+    twins: dict[Path, list[tuple[int, Path]]] = defaultdict(list)
+    for one, other in _simultaneous(traces):
+        if traces[one.path].format != traces[other.path].format and one.start_ns > _EPOCH_NS:
+            twins[one.path].append((one.number, other.path))
+            twins[other.path].append((other.number, one.path))
+
+    def fullness(path: Path) -> tuple[bool, int, int]:
+        trace = traces[path]
+        return "timeline" not in trace.format.lower(), len(trace.steps), len(trace.allocations)
+
+    kept = dict(traces)
+    for path in sorted(twins, key=fullness):
+        repeated = {step: other for step, other in twins[path] if other in kept}
+        if len(repeated) == len(traces[path].steps):
+            del kept[path]
+            warnings.append(f"left out {path}: {min(repeated.values()).name} covers the same time")
+    for path in twins:
+        for twin in sorted({twin for _, twin in twins[path] if path in kept and twin in kept}):
+            if path < twin:
+                warnings.append(f"{path} and {twin} overlap in time, so some work counts twice")
+    return kept
+
+
+def _with_ranks(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+    """Workers that claim one rank and ran at the same time are not steps of each other."""
+    ranks = {path: trace.steps["rank"].unique().to_list() for path, trace in traces.items()}
+    workers = {path: (_worker(path), own[0]) for path, own in ranks.items() if len(own) == 1}
+    pairs = [
+        (one.path, other.path)
+        for one, other in _simultaneous(traces)
+        if traces[one.path].format == traces[other.path].format
+        # Messages that start at the very same instant were given that time by a tool.
+        and (traces[one.path].format != "RunMetadata" or one.start_ns != other.start_ns)
+    ]
+    # The hosts of one profile share its folder, whatever their clocks say.
+    hosts = [path for path in workers if path.parent.parent.name == "profile"]
+    pairs += [(one, other) for one in hosts for other in hosts if one.parent == other.parent]
+    beside = defaultdict(set)
+    for one, other in pairs:
+        if one in workers and other in workers and workers[one] != workers[other]:
+            beside[workers[one]].add(workers[other])
+            beside[workers[other]].add(workers[one])
+
+    claimed = {rank for own in ranks.values() for rank in own}
+    given: dict[tuple[str, int], int] = {}
+    for worker in dict.fromkeys(workers.values()):
+        taken = {given.get(other) for other in beside[worker]}
+        rank = worker[1]
+        while rank in taken or (rank != worker[1] and rank in claimed):
+            rank += 1
+        given[worker] = rank
+    moved = {path: given[worker] for path, worker in workers.items() if given[worker] != worker[1]}
+    if moved:
+        path, rank = next(iter(moved.items()))
+        warnings.append(
+            "files that overlap in time and have no rank of their own are read as ranks, in the "
+            f"order of their names: {path.name} is rank {rank}"
+        )
+    return traces | {path: with_key(traces[path], rank=pl.lit(n)) for path, n in moved.items()}
+
+
+def _worker(path: Path) -> str:
+    named = _WORKER.fullmatch(path.name)
+    if named and (path.parent.parent.name == "profile" or ".pt." in path.name):
+        return named[1]
+    return str(path)
+
+
+def _simultaneous(traces: dict[Path, Trace]) -> Iterator[tuple[_Step, _Step]]:
+    """Pairs of steps of one rank, from different files, that overlap in time."""
+    steps = sorted(
+        _Step._make((*row, path))
+        for path, trace in traces.items()
+        if len(trace.ops) and _has_own_clock(trace)
+        for row in trace.steps.select("start_ns", "end_ns", "rank", "step").drop_nulls().rows()
+    )
+    running: dict[int, list[_Step]] = defaultdict(list)
+    for step in steps:
+        others = [other for other in running[step.rank] if other.end_ns > step.start_ns]
+        yield from ((other, step) for other in others if other.path != step.path)
+        running[step.rank] = [*others, step]
