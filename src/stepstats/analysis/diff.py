@@ -1,0 +1,266 @@
+"""What changed between two traces, and whether it is in budget. docs/diff.md has the rules."""
+
+import math
+from collections.abc import Mapping
+from typing import TypedDict, cast
+
+import polars as pl
+
+from stepstats.analysis import diff_costs, diff_names, top
+from stepstats.analysis.diff_budgets import (
+    MAX_DRIFT,
+    Budget,
+    Peak,
+    Time,
+    memory_budget,
+    time_budget,
+)
+from stepstats.analysis.diff_costs import Side
+from stepstats.analysis.memory import NOT_RECORDED
+from stepstats.errors import StepstatsError
+from stepstats.trace.model import Trace
+
+GROUPINGS = ("module", "op", "node", "kind")
+MIN_STEPS = 3
+STANDARD_ERRORS = 2
+# Quartiles of a few steps can agree by luck, so a row's noise is never put below these shares.
+ROW_FLOOR, STEP_FLOOR = 0.1, 0.005
+MIN_DRIFT_CELLS = 5
+MIN_SHARED_OPS = 0.1
+
+
+class Row(TypedDict):
+    """Per step, and without submodules. Times include the gaps."""
+
+    name: str
+    base_name: str | None
+    status: str
+    base_ns: int | None
+    new_ns: int | None
+    change_ns: int | None
+    gap_change_ns: int | None
+    noise_ns: int | None
+    significant: bool | None
+    base_held_bytes: int | None
+    new_held_bytes: int | None
+    base_allocated_bytes: int | None
+    new_allocated_bytes: int | None
+    time_share: float | None
+    memory_share: float | None
+
+
+class Diff(TypedDict):
+    by: str
+    time: Time | None
+    peak: Peak | None
+    rows: list[Row]
+    omitted_rows: int
+    budgets: list[Budget]
+    warnings: list[str]
+
+
+def diff(
+    base: Trace, new: Trace, *, by: str = "module", fail_over: Mapping[str, float] | None = None
+) -> Diff:
+    """Time and memory per step and group, worst first.
+
+    `fail_over` holds budgets as fractions, such as {"time": 0.1, "memory": 0.05}. Each gets an
+    entry in `budgets`; one that cannot be checked is an error.
+    """
+    if by not in GROUPINGS:
+        raise StepstatsError(f"cannot compare by {by!r}: choose from {', '.join(GROUPINGS)}")
+    for name, limit in (fail_over or {}).items():
+        if name not in ("time", "memory"):
+            raise StepstatsError(f"there is no budget for {name!r}: choose time or memory")
+        if not 0 <= limit < math.inf:
+            raise StepstatsError(f"the {name} budget must be finite, and zero or more")
+    warnings = [f"base: {text}" for text in base.warnings] + [f"new: {t}" for t in new.warnings]
+    by = _grouping(base, new, by, warnings)
+    sides = diff_costs.side(base, by), diff_costs.side(new, by)
+    time, peak = _time(*sides, warnings), _peak(*sides, warnings)
+    rows = _rows(*sides, by, time, peak)
+    if fail_over and not (base.failures.is_empty() and new.failures.is_empty()):
+        raise StepstatsError(
+            "cannot check a budget: a run ran out of memory; see `stepstats memory`"
+        )
+    budgets = [
+        time_budget(time, rows, limit, warnings)
+        if name == "time"
+        else memory_budget(peak, rows, limit)
+        for name, limit in (fail_over or {}).items()
+    ]
+    return {
+        "by": by,
+        "time": time,
+        "peak": peak,
+        "rows": cast(list[Row], rows.to_dicts()),
+        "omitted_rows": 0,
+        "budgets": budgets,
+        "warnings": warnings,
+    }
+
+
+def _grouping(base: Trace, new: Trace, by: str, warnings: list[str]) -> str:
+    first, second = (set(trace.ops["op"].unique()) for trace in (base, new))
+    if by == "module" and len(first & second) < MIN_SHARED_OPS * min(len(first), len(second)):
+        warnings.append("the traces share next to no op names, so they are compared by kind of op")
+        return "kind"
+    named = [t.ops["module"].count() + t.allocations["module"].count() for t in (base, new)]
+    if by == "module" and not all(named):
+        warnings.append("a trace names no modules, so they are compared by op")
+        return "op"
+    return by
+
+
+def _time(base: Side, new: Side, warnings: list[str]) -> Time | None:
+    steps = len(base.step_ns), len(new.step_ns)
+    if not (base.step_ns.median() and new.step_ns.median()):
+        warnings.append("a trace has no timed ops, so times are not compared")
+        return None
+    noise_ns = None
+    if min(steps) < MIN_STEPS:
+        warnings.append(
+            f"too few steps to tell change from noise ({steps[0]} and {steps[1]}), so changes are "
+            f"taken at face value; record at least {MIN_STEPS} of each"
+        )
+    else:
+        variance = sum(
+            side.step_ns.to_frame("ns").select(diff_costs.spread("ns", count)).item()
+            for side, count in zip((base, new), steps, strict=True)
+        )
+        noise_ns = round(STANDARD_ERRORS * math.sqrt(variance))
+    on = ["accelerator" if top.on_accelerator(side.trace) else "host" for side in (base, new)]
+    if on[0] != on[1]:
+        warnings.append(f"rows have {on[0]} time for the base, and {on[1]} time for the new trace")
+    return {
+        "base_ns": round(cast(float, base.step_ns.median())),
+        "new_ns": round(cast(float, new.step_ns.median())),
+        "noise_ns": noise_ns,
+        "drift": _drift(base, new),
+        "base_steps": steps[0],
+        "new_steps": steps[1],
+    }
+
+
+def _drift(base: Side, new: Side) -> float | None:
+    """The change of the typical op: a median, with weights that no one large op can dominate."""
+    both = (
+        diff_costs.cells(base)
+        .join(diff_costs.cells(new), on=["module", "op"], nulls_equal=True)
+        .filter(pl.col("ns") > 0, pl.col("ns_right") > 0)
+        .select(ratio=pl.col("ns_right") / pl.col("ns"), weight=pl.col("ns").sqrt())
+        .sort("ratio")
+    )
+    if len(both) < MIN_DRIFT_CELLS:
+        return None
+    weight = both["weight"].clip(upper_bound=both["weight"].top_k(MIN_DRIFT_CELLS).min())
+    return float(both["ratio"].filter(weight.cum_sum() >= weight.sum() / 2)[0]) - 1
+
+
+def _peak(base: Side, new: Side, warnings: list[str]) -> Peak | None:
+    if not (base.peak and new.peak and base.peak["peak_bytes"]):
+        warnings.append(f"{'new' if base.peak else 'base'}: {NOT_RECORDED}")
+        return None
+    basis = [
+        "inferred" if peak["inferred"] else "measured" if peak["baseline_known"] else "lower bound"
+        for peak in (base.peak, new.peak)
+    ]
+    if basis != ["measured", "measured"]:
+        warnings.append(
+            f"the peaks are not both measured in full (base: {basis[0]}, new: {basis[1]})"
+        )
+    return {
+        "base_bytes": base.peak["peak_bytes"],
+        "new_bytes": new.peak["peak_bytes"],
+        "base_device": base.peak["device"],
+        "new_device": new.peak["device"],
+        "base_basis": basis[0],
+        "new_basis": basis[1],
+    }
+
+
+def _joined(base: Side, new: Side, by: str) -> pl.DataFrame:
+    """A row per group, with each side's figures as `base_…` and `new_…`, or else zero."""
+    left, right = (
+        diff_costs.times(side, by)
+        .join(diff_costs.sizes(side, by), on="name", how="full", coalesce=True)
+        .select(pl.all().name.prefix(prefix))
+        for side, prefix in ((base, "base_"), (new, "new_"))
+    )
+    if by in ("module", "node"):
+        # Names that only hold memory take part too.
+        described = (
+            pl.concat(
+                [side.ops.select("name", "op", "input_shapes"), rows.select(name=pl.first())],
+                how="diagonal",
+            )
+            for side, rows in ((base, left), (new, right))
+        )
+        pairs = diff_names.pairs(*described).select(base_name="name", key="name_new")
+        left = left.join(pairs, on="base_name", how="left")
+    else:
+        left = left.with_columns(key="base_name")
+    rows = left.join(right, left_on="key", right_on="new_name", how="full").drop("key")
+    return rows.with_columns(pl.exclude("base_name", "new_name").fill_null(0))
+
+
+def _rows(base: Side, new: Side, by: str, time: Time | None, peak: Peak | None) -> pl.DataFrame:
+    def change(name: str) -> pl.Expr:
+        return pl.col(f"new_{name}") - pl.col(f"base_{name}")
+
+    def whole(value: pl.Expr, known: object) -> pl.Expr:
+        return value.round().cast(pl.Int64) if known else pl.lit(None, pl.Int64)
+
+    step_ns = time["base_ns"] if time else 1
+    has_noise = time is not None and time["noise_ns"] is not None
+    # Drift is taken out only as far as it explains a change: it never makes one.
+    drift = min(max((time["drift"] or 0) if time else 0, -MAX_DRIFT), MAX_DRIFT)
+    drift_ns = pl.col("base_ns") * drift
+    own_ns = change("ns") - change("ns").clip(drift_ns.clip(None, 0), drift_ns.clip(0, None))
+    noise_ns = pl.max_horizontal(
+        STANDARD_ERRORS * (pl.col("base_variance") + pl.col("new_variance")).sqrt(),
+        ROW_FLOOR * pl.col("base_ns"),
+        STEP_FLOOR * step_ns,
+    )
+    significant = own_ns.abs() > noise_ns
+    counted_ns = own_ns * significant if has_noise else own_ns
+
+    # When the peak moves to another moment, rows that did not change hold other amounts at it.
+    # So prefer rows whose own buffers changed, if those account for half of the peak's change.
+    rise = peak["new_bytes"] - peak["base_bytes"] if peak else 0
+    direct = change("held").clip(change("owned").clip(None, 0), change("owned").clip(0, None))
+    explained = (direct * math.copysign(1, rise)).clip(0, None).sum() >= abs(rise) / 2
+    counted_bytes = pl.when(explained).then(direct).otherwise(change("held"))
+
+    unknown = pl.lit(None, pl.Float64)
+    rows = _joined(base, new, by).select(
+        name=pl.coalesce("new_name", "base_name"),
+        base_name="base_name",
+        status=pl.when(pl.col("base_name").is_null())
+        .then(pl.lit("added"))
+        .when(pl.col("new_name").is_null())
+        .then(pl.lit("removed"))
+        .otherwise(pl.lit("matched")),
+        base_ns=whole(pl.col("base_ns"), len(base.step_ns)),
+        new_ns=whole(pl.col("new_ns"), len(new.step_ns)),
+        change_ns=whole(change("ns"), time),
+        gap_change_ns=whole(change("gap_ns"), time),
+        noise_ns=whole(noise_ns, has_noise),
+        significant=significant if has_noise else pl.lit(None, pl.Boolean),
+        base_held_bytes=whole(pl.col("base_held"), base.peak),
+        new_held_bytes=whole(pl.col("new_held"), new.peak),
+        base_allocated_bytes=whole(pl.col("base_allocated"), base.peak),
+        new_allocated_bytes=whole(pl.col("new_allocated"), new.peak),
+        time_share=counted_ns / step_ns if time else unknown,
+        memory_share=counted_bytes / peak["base_bytes"] if peak else unknown,
+    )
+    # Rises, then falls, then what did not change by more than noise.
+    return rows.sort(
+        -pl.max_horizontal("time_share", "memory_share", 0),
+        pl.min_horizontal("time_share", "memory_share", 0),
+        -change("allocated_bytes"),
+        -pl.col("change_ns"),
+        "name",
+        "status",
+        nulls_last=True,
+    )

@@ -1,0 +1,146 @@
+"""One trace's side of a comparison: what each op and each gap cost, and what held the peak."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from stepstats.analysis import devices, memory, top
+from stepstats.analysis.diff_names import op_kinds
+from stepstats.analysis.holders import in_allocator, live_after
+from stepstats.trace import intervals, lifetimes
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import STEP_KEY, device_kind, end_ns, is_device_work, is_host
+
+BETWEEN_OPS = "(between ops)"
+HELD_BEFORE = "(held before the step)"
+
+
+@dataclass(frozen=True)
+class Side:
+    """`ops` has a row per op with its group's `name`, `work_ns`, and the `gap_ns` charged to it."""
+
+    trace: Trace
+    ops: pl.DataFrame
+    step_ns: pl.Series
+    peak: dict[str, Any] | None
+
+
+def side(trace: Trace, by: str) -> Side:
+    ops, walls = trace.ops, devices.step_walls(trace)
+    launcher = intervals.nearest(ops["parent"], ops["kind"].is_in(["op", "range"]))
+    owner = ops.select(pl.when(is_device_work).then(launcher).fill_null(pl.col("id"))).to_series()
+    if by == "module":
+        names = top.module_names(ops)
+    elif by == "kind":
+        names = op_kinds(ops)
+    else:
+        names = ops[by].fill_null(f"(no {by})").gather(owner)
+    if top.on_accelerator(trace):
+        working, work = ops.select(is_device_work).to_series(), pl.col("duration_ns")
+    else:
+        working, work = _host_work(ops), pl.col("self_ns")
+    costs = ops.select(
+        "step", "module", "op", "input_shapes", "kind", name=names, work_ns=work * working
+    ).with_columns(_gaps(ops, working, walls))
+    peaks = memory.peaks(trace, lifetimes.levels(trace.allocations)).to_dicts()
+    # An accelerator's memory is the scarce one, even where the host holds more.
+    peak = min(peaks, key=lambda row: device_kind(row["device"] or "cpu") == "cpu", default=None)
+    slowest = walls.group_by("step").agg(pl.col("wall_ns").max())["wall_ns"]
+    return Side(trace, costs, slowest, peak)
+
+
+def _host_work(ops: pl.DataFrame) -> pl.Series:
+    """All host ops but outer annotations, whose own time is better told as gaps between modules."""
+    placed = pl.col("module").is_not_null() | pl.col("phase").is_in(["optimizer", "data"])
+    solid = ops.select(is_host & ((pl.col("kind") != "range") | placed)).to_series()
+    return intervals.nearest(ops["parent"], solid).is_not_null() & ops.select(is_host).to_series()
+
+
+def _gaps(ops: pl.DataFrame, working: pl.Series, walls: pl.DataFrame) -> pl.Series:
+    """Time in which nothing ran, charged to the next op: Python prepares an op, then calls it.
+
+    Where that op has no module, the gap goes to the op before, if that has one in the same phase.
+    """
+    rows = ops.select(*STEP_KEY, "id", "kind", "start_ns", end_ns)
+    starts = rows.filter(pl.col("kind") != "wait").group_by(STEP_KEY).agg(pl.col("start_ns").min())
+    # A mark at each step's end gives the stretch after its last op a row too.
+    ends = starts.join(walls, on=STEP_KEY).select(
+        *STEP_KEY, first_ns="start_ns", start_ns=pl.col("start_ns") + pl.col("wall_ns")
+    )
+    reached = pl.col("end_ns").cum_max().shift().over(STEP_KEY)
+    gaps = (
+        pl.concat([rows.drop("kind").filter(working), ends.drop("first_ns")], how="diagonal")
+        .sort("start_ns", maintain_order=True)
+        .with_columns(reached_ns=reached, before=pl.col("id").shift().over(STEP_KEY))
+        .join(ends.drop("start_ns"), on=STEP_KEY)
+        .select("id", "before", gap_ns=pl.col("start_ns") - pl.coalesce("reached_ns", "first_ns"))
+        .filter(pl.col("gap_ns") > 0)
+    )
+    named, phase = ops["module"].is_not_null(), ops["phase"]
+    after, before = gaps["id"], gaps["before"]
+    leaving = (
+        named.gather(before) & ~named.gather(after) & (phase.gather(before) == phase.gather(after))
+    )
+    charged = pl.when(leaving | after.is_null()).then("before").otherwise("id")
+    sums = gaps.group_by(op_id=charged).agg(pl.col("gap_ns").sum()).drop_nulls()
+    return (
+        pl.zeros(len(ops), pl.Int64, eager=True)
+        .scatter(sums["op_id"], sums["gap_ns"])
+        .alias("gap_ns")
+    )
+
+
+def spread(name: str, steps: int) -> pl.Expr:
+    """The variance of a median over steps, from quartiles so that one slow step does not count."""
+    values = pl.col(name)
+    deviation = (values.quantile(0.75, "linear") - values.quantile(0.25, "linear")) / 1.349
+    return (1.253 * deviation) ** 2 / steps
+
+
+def times(of: Side, by: str) -> pl.DataFrame:
+    """Per name, medians over steps of the mean over ranks: `ns`, its `gap_ns`, and `variance`."""
+    ops = of.ops.filter(pl.col("kind") != "wait")
+    sums = ops.group_by("name", "step").agg(pl.col("work_ns", "gap_ns").sum())
+    if by != "module":
+        between = sums.group_by("step").agg(pl.col("gap_ns").sum(), name=pl.lit(BETWEEN_OPS))
+        parts = [sums.drop("gap_ns"), between.filter(pl.col("gap_ns") > 0)]
+        sums = pl.concat(parts, how="diagonal")
+    ranks = devices.step_walls(of.trace).group_by("step").agg(ranks=pl.len())
+    # A step in which a name did not run counts as zero for it.
+    return (
+        sums.select("name")
+        .unique()
+        .join(ranks, how="cross")
+        .join(sums, on=["name", "step"], how="left")
+        .with_columns(pl.col("work_ns", "gap_ns").fill_null(0) / pl.col("ranks"))
+        .with_columns(ns=pl.col("work_ns") + pl.col("gap_ns"))
+        .group_by("name")
+        .agg(pl.col("ns", "gap_ns").median(), variance=spread("ns", max(len(ranks), 1)))
+    )
+
+
+def cells(of: Side) -> pl.DataFrame:
+    """The median time of each op type in each module: the fine grain at which drift shows."""
+    sums = of.ops.group_by("module", "op", "step").agg(ns=pl.col("work_ns").sum())
+    return sums.group_by("module", "op").agg(pl.col("ns").median())
+
+
+def sizes(of: Side, by: str) -> pl.DataFrame:
+    """Per name, in the step and allocator of the peak: bytes held at it, allocated, and owned."""
+    buffers = of.trace.allocations
+    buffers = buffers.filter(in_allocator(of.peak)) if of.peak else buffers.clear()
+    maker, size = of.ops["name"].gather(buffers["op_id"]), pl.col("bytes")
+    unknown = (
+        pl.when(lifetimes.held_before).then(pl.lit(HELD_BEFORE)).otherwise(pl.lit(f"(no {by})"))
+    )
+    own = [pl.col("module")] if by == "module" else []
+    return (
+        buffers.with_columns(name=pl.coalesce(*own, maker, unknown))
+        .group_by("name")
+        .agg(
+            held=(size * live_after(of.peak["order"] if of.peak else None)).sum(),
+            allocated=(size * ~lifetimes.held_before).sum(),
+            owned=size.sum(),
+        )
+    )

@@ -1,0 +1,69 @@
+"""`stepstats diff`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import stepstats
+from stepstats.cli.common import AsJson, Rank, Step, deliver, tell
+from stepstats.errors import StepstatsError
+
+SCREENFUL = 15
+
+
+def diff(
+    base: Annotated[Path, typer.Argument(help="The trace before the change.", readable=False)],
+    new: Annotated[Path, typer.Argument(help="The trace after it.", readable=False)],
+    by: Annotated[str, typer.Option(help="module, op, node or kind.")] = "module",
+    fail_over: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BUDGET", help="Exit 1 over time=10% or memory=5%. Repeatable."),
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")
+    ] = False,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."
+        ),
+    ] = None,
+    step: Step = None,
+    rank: Rank = None,
+    as_json: AsJson = False,
+) -> None:
+    """What got slower or larger between two traces, worst first."""
+    from stepstats.views.diff import as_markdown
+
+    if markdown and as_json:
+        raise StepstatsError("choose one of --markdown and --json")
+    budgets = _budgets(fail_over or [])
+    traces = (stepstats.load(path, step=step, rank=rank) for path in (base, new))
+    answer = stepstats.diff(*traces, by=by, fail_over=budgets)
+    if shown := limit if limit is not None else 0 if as_json else SCREENFUL:
+        answer["omitted_rows"] = len(answer["rows"][shown:])
+        del answer["rows"][shown:]
+    if markdown:
+        print(as_markdown(answer))
+    else:
+        deliver(answer, "diff", as_json)
+    exceeded = [budget for budget in answer["budgets"] if budget["exceeded"]]
+    for budget in exceeded:
+        tell(budget["reason"])
+    if exceeded:
+        raise typer.Exit(1)
+
+
+def _budgets(texts: list[str]) -> dict[str, float]:
+    budgets = {}
+    for text in texts:
+        name, _, share = text.partition("=")
+        if name in budgets:
+            raise StepstatsError(f"--fail-over has two budgets for {name}")
+        try:
+            # Without its sign, 0.1 could mean a tenth or a thousandth.
+            budgets[name] = float(share[:-1] if share.endswith("%") else "") / 100
+        except ValueError:
+            raise StepstatsError(f"--fail-over takes time=10% or memory=5%, not {text!r}") from None
+    return budgets
