@@ -104,10 +104,9 @@ for case in (transformer, conv_net, parallel_branches):
     print(
         f"{case.__name__}: prediction {statistics.median(errors):+.1%} (from {min(errors):+.0%} to "
         f"{max(errors):+.0%}); plain subtraction {statistics.median(naive_errors):+.1%}; "
-        f"unchanged replay {statistics.median(replay_errors):+.1%}, at worst {min(replay_errors):+.1%}"
+        f"unchanged replay at worst {min(replay_errors):+.1%}"
     )
 
-for path in sorted(SHARED.glob("[kx]*/*")):
-    print(
-        f"{path.name}: unchanged replay {stepstats.whatif(stepstats.load(path), {})['replay_error']:+.2%}"
-    )
+for path in sorted(SHARED.glob("[ktx]*/*")):
+    error = stepstats.whatif(stepstats.load(path), {})["replay_error"]
+    print(f"{path.name}: unchanged replay {error:+.2%}")

@@ -161,9 +161,7 @@ def build(trace: Trace) -> Graph:
         lag_ns=lag_ns,
         owner=owner,
         is_handover=is_handover,
-        warnings=[
-            f"{backwards:,} dependencies were left out, since by the trace's clocks they run backwards"
-        ]
+        warnings=[f"{backwards:,} dependencies run backwards by the clocks, and were left out"]
         if backwards
         else [],
     )

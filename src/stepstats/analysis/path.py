@@ -12,8 +12,8 @@ from stepstats.trace.model import Trace
 from stepstats.trace.schema import is_device_work
 
 NO_DATAFLOW = (
-    "the trace has no dataflow edges, so dataflow_ns is unknown; `stepstats record` keeps them, and "
-    "an ONNX Runtime profile has them with --model"
+    "the trace has no dataflow edges, so dataflow_ns is unknown; `stepstats record` keeps them, "
+    "and an ONNX Runtime profile has them with --model"
 )
 
 

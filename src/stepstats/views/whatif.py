@@ -16,8 +16,8 @@ def show(screen: Screen, answer: WhatIf) -> None:
         f"Predicted step {per_step(predicted_ns)}: {change if saved_ns else 'no change'}"
     )
     screen.say(
-        f"Unchanged, the replay takes {per_step(replayed_ns)} against {per_step(answer['measured_ns'])} "
-        f"measured, an error of {answer['replay_error'] or 0:+.1%}."
+        f"Unchanged, the replay takes {per_step(replayed_ns)} against "
+        f"{per_step(answer['measured_ns'])} measured, an error of {answer['replay_error'] or 0:+.1%}."
     )
     rows = [
         [

@@ -7,12 +7,6 @@ from stepstats.formats.xspace.planes import Planes
 from stepstats.recorders.jax.program import Program
 from stepstats.trace.schema import Int, Text, end_ns
 
-_END = "end: "
-_TASK = "ThreadpoolListener::StartRegion"
-_TASK_END = "ThreadpoolListener::StopRegion"
-_POOL = "tf_XLAEigen"
-_RESUMED = "ThunkExecutor::Execute"
-_WAIT = "ThunkExecutor::Execute (wait for completion)"
 _on_host = pl.col("plane").str.starts_with("/host:")
 
 
