@@ -47,8 +47,8 @@ def elapsed_ns(trace: Trace) -> int:
     return max(covered["union_ns"], default=0)
 
 
-def devices(trace: Trace) -> list[Device]:
-    """A row per physical device, accelerators first."""
+def devices(trace: Trace, gaps: pl.DataFrame) -> list[Device]:
+    """A row per physical device, accelerators first. `gaps` is from `idle_gaps`."""
     work = trace.ops.select(*_KEY, "kind", "start_ns", end_ns).filter(
         pl.col("kind").is_in([*HOST_WORK_KINDS, *DEVICE_KINDS])
     )
@@ -56,7 +56,6 @@ def devices(trace: Trace) -> list[Device]:
     on_device = work.filter(is_device_work).with_columns(pl.col("kind").replace_strict(_PARTS))
     parts = _sums(intervals.union_ns(on_device, [*_KEY, "kind"]))
     spans = _sums(on_device.group_by(_KEY).agg(pl.col("end_ns").max() - pl.col("start_ns").min()))
-    gaps = idle_gaps(trace)
     between = _sums(gaps.filter("between_work").group_by(_KEY).agg(pl.col("idle_ns").sum()))
     causes = _sums(gaps.group_by(*_KEY, "cause").agg(pl.col("idle_ns").sum()))
 

@@ -1,12 +1,15 @@
 """One screen: where the time and the memory went."""
 
-from typing import Any, TypedDict, cast
+from typing import TypedDict, cast
 
 import polars as pl
 
 from stepstats.analysis import devices, memory, top
-from stepstats.analysis.failure import Failure
+from stepstats.analysis.failure import Failure, failures
+from stepstats.analysis.findings import findings
+from stepstats.analysis.findings.finding import Finding
 from stepstats.analysis.holders import Group, Holder, Place
+from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
 
 MODULE_ROWS = 8
@@ -50,18 +53,22 @@ class Summary(TypedDict):
     top_ops: list[Cost]
     peaks: list[Peak]
     out_of_memory: list[Failure]
-    findings: list[Any]
+    findings: list[Finding]
     warnings: list[str]
 
 
 def summary(trace: Trace) -> Summary:
-    """Step time, busy devices, the costliest phases and modules, and each memory peak."""
+    """Step time, busy devices, the costliest phases and modules, memory peaks, and findings."""
     ops = trace.ops
     costs = top.op_costs(trace)
     work = top.work_ns(trace)
     # Ranks run side by side, so a step takes as long as it does on the slowest.
     walls = devices.step_walls(trace).group_by("step").agg(pl.col("wall_ns").max())
-    held = memory.memory(trace)
+    elapsed_ns = devices.elapsed_ns(trace) if len(walls) else None
+    gaps = devices.idle_gaps(trace)
+    levels = lifetimes.levels(trace.allocations)
+    peaks = memory.peaks(trace, levels)
+    highest = peaks.unique(["rank", "allocator", "device"], keep="first", maintain_order=True)
     named = ops["module"].is_not_null().any()
 
     def ranked(names: pl.Series, merge_repeats: bool = False) -> list[Cost]:
@@ -76,16 +83,23 @@ def summary(trace: Trace) -> Summary:
         "ranks": trace.steps["rank"].n_unique(),
         "ops": len(ops),
         "wall_ns": int(walls["wall_ns"].sum()) if len(walls) else None,
-        "elapsed_ns": devices.elapsed_ns(trace) if len(walls) else None,
-        "devices": devices.devices(trace),
+        "elapsed_ns": elapsed_ns,
+        "devices": devices.devices(trace, gaps),
         "time_on": "accelerator" if top.on_accelerator(trace) else "host",
         "time_ns": costs.select(work.sum()).item(),
         "phases": ranked(ops["phase"].fill_null("other")),
         "modules": ranked(top.module_names(ops), merge_repeats=True) if named else [],
         "top_ops": ranked(ops["op"].gather(costs["owner"])),
-        "peaks": [_peak(allocator) for allocator in held["allocators"]],
-        "out_of_memory": held["out_of_memory"],
-        "findings": [],
+        "peaks": [_peak(memory._allocator(trace, levels, row)) for row in highest.to_dicts()],
+        "out_of_memory": failures(trace),
+        "findings": findings(
+            trace,
+            elapsed_ns=elapsed_ns,
+            gaps=gaps,
+            work_ns=costs.select(work).to_series(),
+            levels=levels,
+            peaks=peaks,
+        ),
         "warnings": list(trace.warnings),
     }
 

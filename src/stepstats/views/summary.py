@@ -1,5 +1,8 @@
 """`summary` in a terminal."""
 
+from rich.text import Text
+
+from stepstats.analysis.findings.finding import Finding
 from stepstats.analysis.summary import Cost, Summary
 from stepstats.trace import units
 from stepstats.views import memory
@@ -9,6 +12,8 @@ from stepstats.views.text import Screen, bar
 
 MAX_DEVICE_ROWS = 8
 MIN_MODULE_ROWS = 4
+# Findings take their room from the tables.
+ROWS_BESIDE_FINDINGS = 5
 
 
 def show(screen: Screen, answer: Summary) -> None:
@@ -16,6 +21,8 @@ def show(screen: Screen, answer: Summary) -> None:
         screen.say(f"{headline(failure)} `stepstats memory` has the report.", "bold red")
     if answer["elapsed_ns"] is not None:
         _time(screen, answer, answer["elapsed_ns"])
+    else:
+        screen.say("The trace has no ops, so no times; `stepstats record` keeps both.", "dim")
     if answer["peaks"]:
         _memory(screen, answer)
     else:
@@ -23,6 +30,26 @@ def show(screen: Screen, answer: Summary) -> None:
         screen.say(
             "The trace has no memory records; `stepstats memory` says how to get them.", "dim"
         )
+    if answer["findings"]:
+        screen.heading("Findings (savings and costs are estimates)")
+    for number, finding in enumerate(answer["findings"], 1):
+        _finding(screen, number, finding)
+
+
+def _finding(screen: Screen, number: int, finding: Finding) -> None:
+    line = finding["line"] and finding["line"].rsplit("/", 1)[-1]
+    place = ", ".join(filter(None, [finding["module"], line]))
+    first = len(screen.lines)
+    screen.say(finding["title"] + (f" ({place})." if place else "."), indent=3)
+    screen.lines[first] = Text(f"{number}. ") + screen.lines[first][3:]
+    if finding["saving_ns"] is not None:
+        saving = f"up to {units.duration(finding['saving_ns'])} a step"
+    else:
+        saving = f"about {units.size(finding['saving_bytes'] or 0)}"
+    cost = f" for {units.duration(finding['cost_ns'])} more a step" if finding["cost_ns"] else ""
+    screen.say(
+        f"Saves {saving}{cost}: {finding['change'][0].lower()}{finding['change'][1:]}", indent=3
+    )
 
 
 def _time(screen: Screen, answer: Summary, elapsed_ns: int) -> None:
@@ -50,11 +77,12 @@ def _time(screen: Screen, answer: Summary, elapsed_ns: int) -> None:
         return [short_kernel_name(cost["name"]), *times, units.share(share, 1), bar(share)]
 
     _accelerators(screen, answer)
+    limit = ROWS_BESIDE_FINDINGS if answer["findings"] else None
     figures = ["Forward", "Backward", "Per step", "Share", ""]
-    screen.table(["<Module", *figures], [row(cost) for cost in answer["modules"]])
+    screen.table(["<Module", *figures], [row(cost) for cost in answer["modules"][:limit]])
     # A compiled or functional model has too few modules to say much.
     if len(answer["modules"]) < MIN_MODULE_ROWS:
-        screen.table(["<Op", *figures], [row(cost) for cost in answer["top_ops"]])
+        screen.table(["<Op", *figures], [row(cost) for cost in answer["top_ops"][:limit]])
 
 
 def _accelerators(screen: Screen, answer: Summary) -> None:

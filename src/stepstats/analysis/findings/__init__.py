@@ -1,0 +1,38 @@
+"""What to change. docs/findings.md has the methods and thresholds."""
+
+import polars as pl
+
+from stepstats.analysis.findings import allocator, checkpoint, kept, waiting
+from stepstats.analysis.findings.finding import Finding, Ranked
+from stepstats.analysis.findings.replay import PeakStep
+from stepstats.trace.model import Trace
+
+MAX_FINDINGS = 5
+
+
+def findings(
+    trace: Trace,
+    *,
+    elapsed_ns: int | None,
+    gaps: pl.DataFrame,
+    work_ns: pl.Series,
+    levels: pl.DataFrame,
+    peaks: pl.DataFrame,
+) -> list[Finding]:
+    """The few changes that would save most, from figures that `summary` already has."""
+    found: list[Ranked | None] = []
+    if elapsed_ns:
+        checks = (waiting.for_input, waiting.for_launches, waiting.after_syncs)
+        found += [check(trace, gaps, elapsed_ns) for check in checks]
+    # An inferred lifetime ends at its last use, and says nothing of what was really held.
+    peaks = peaks.filter(~pl.col("inferred"))
+    if len(peaks):
+        found += [allocator.growth(trace, peaks), allocator.fragmentation(peaks)]
+        # An accelerator's memory is the scarce kind, even where the host holds more.
+        on_host = pl.col("device").str.contains("CPU:")
+        peak = peaks.sort(on_host, maintain_order=True).row(0, named=True)
+        if peak["order"] is not None and peak["peak_bytes"] >= kept.MIN_BYTES:
+            step = PeakStep(trace, peak, levels, work_ns)
+            found += [checkpoint.idle_activations(step), kept.kept_buffers(step)]
+    ranked = sorted(filter(None, found), key=lambda each: -each.share)
+    return [each.finding for each in ranked[:MAX_FINDINGS]]

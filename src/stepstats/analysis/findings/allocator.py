@@ -1,0 +1,112 @@
+"""An allocator whose memory grows from step to step, or lies in scraps."""
+
+import statistics
+
+import polars as pl
+
+from stepstats.analysis.findings.finding import MIB, Ranked, ranked
+from stepstats.analysis.findings.replay import is_model_state
+from stepstats.trace import lifetimes, units
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import ALLOCATOR_KEY
+
+MIN_GROWTH_STEPS = 3
+MIN_GROWTH_BYTES, MIN_GROWTH_SHARE = MIB // 4, 0.001
+MIN_UNUSED_BYTES, MIN_UNUSED_SHARE = 256 * MIB, 0.2
+_KEY = ["rank", "allocator", "device"]
+
+
+def growth(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
+    if peaks["step"].n_unique() < MIN_GROWTH_STEPS:
+        return None
+    carried = trace.allocations.lazy().filter(lifetimes.held_before, ~is_model_state)
+    starts = carried.group_by(ALLOCATOR_KEY).agg(start_bytes=pl.col("bytes").sum()).collect()
+    start = pl.col("start_bytes").fill_null(0)
+    growing = (
+        peaks.join(starts, on=ALLOCATOR_KEY, how="left")
+        .sort("step")
+        .group_by(_KEY)
+        .agg("step", start, pl.col("peak_bytes").max(), rises=start.diff().drop_nulls())
+        .filter(
+            pl.col("step").list.len() >= MIN_GROWTH_STEPS,
+            pl.col("rises").list.min()
+            >= (pl.col("peak_bytes") * MIN_GROWTH_SHARE).clip(lower_bound=MIN_GROWTH_BYTES),
+        )
+        .sort(-pl.col("rises").list.sum() / pl.col("peak_bytes"), *_KEY)
+    )
+    if growing.is_empty():
+        return None
+    worst = growing.row(0, named=True)
+    where, steps = {name: worst[name] for name in _KEY}, worst["step"]
+    rise_bytes = statistics.median_low(
+        rise // (later - earlier)
+        for rise, earlier, later in zip(worst["rises"], steps, steps[1:], strict=False)
+    )
+    # The last step but one is the last whose leavings are seen again.
+    sources = _left_behind(trace.allocations.filter(~is_model_state, step=steps[-2], **where))
+    module, line = sources.select("module", "line").row(0) if len(sources) else (None, None)
+    return ranked(
+        sum(worst["rises"]) / worst["peak_bytes"],
+        "growth",
+        f"Memory on {worst['device']} grows by {units.size(rise_bytes)} a step",
+        {
+            **where,
+            "growth_bytes": rise_bytes,
+            "steps": steps,
+            "start_bytes": worst["start_bytes"],
+            "lines": sources["line"].drop_nulls().unique(maintain_order=True).head(5).to_list(),
+        },
+        "Find what collects these tensors, and keep plain numbers or nothing instead.",
+        module=module,
+        line=line,
+        saving_bytes=sum(worst["rises"]),
+    )
+
+
+def _left_behind(buffers: pl.DataFrame) -> pl.DataFrame:
+    """Where a step made buffers that outlive it, and replace no older one of their size."""
+    released = buffers.filter(lifetimes.held_before, pl.col("free_ns").is_not_null())
+    replacing = pl.col("replaced").fill_null(0)
+    return (
+        buffers.filter(~lifetimes.held_before, pl.col("free_ns").is_null())
+        .join(released.group_by("bytes").agg(replaced=pl.len()), on="bytes", how="left")
+        .with_columns(new_bytes=pl.col("bytes") * (1 - replacing / pl.len().over("bytes")))
+        .filter(pl.col("new_bytes") > 0)
+        .group_by("module", "line")
+        .agg(pl.col("new_bytes").sum())
+        .sort(-pl.col("new_bytes"), "line", "module")
+    )
+
+
+def fragmentation(peaks: pl.DataFrame) -> Ranked | None:
+    unused, reserved = pl.col("unused_bytes"), pl.col("reserved_bytes")
+    scattered = (
+        peaks.filter(pl.col("baseline_known") | pl.col("counter_peak_bytes").is_not_null())
+        .group_by(_KEY)
+        .agg(
+            pl.col("reserved_bytes", "largest_free_bytes").max(),
+            peak_bytes=pl.max_horizontal("peak_bytes", "counter_peak_bytes").max(),
+        )
+        .with_columns(unused_bytes=reserved - pl.col("peak_bytes"))
+        .filter(
+            unused >= MIN_UNUSED_BYTES,
+            unused >= reserved * MIN_UNUSED_SHARE,
+            # Spare memory in one piece is only a roomy pool.
+            2 * pl.col("largest_free_bytes") < unused,
+        )
+        .sort(-unused, *_KEY)
+    )
+    if scattered.is_empty():
+        return None
+    worst = scattered.row(0, named=True)
+    return ranked(
+        worst["unused_bytes"] / worst["reserved_bytes"],
+        "fragmentation",
+        f"{worst['device']} reserves {units.size(worst['reserved_bytes'])} to hold "
+        f"{units.size(worst['peak_bytes'])}, and its largest free block is "
+        f"{units.size(worst['largest_free_bytes'])}",
+        worst,
+        "Pad to fewer distinct shapes, or let segments grow (in PyTorch, "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True).",
+        saving_bytes=worst["unused_bytes"],
+    )

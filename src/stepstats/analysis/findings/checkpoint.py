@@ -1,0 +1,155 @@
+"""Activations that lie idle across the peak, and the module whose checkpoint would free them."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from stepstats.analysis.findings.finding import MIB, Ranked, ranked
+from stepstats.analysis.findings.replay import PeakStep
+from stepstats.trace import units
+from stepstats.trace.schema import HOST_WORK_KINDS
+
+MIN_BYTES, MIN_SHARE = 96 * MIB, 0.2
+MAX_CANDIDATES = 8
+# Of the modules that save nearly the most, the cheapest is chosen.
+NEARLY = 0.9
+_FIRST_NUMBER = re.compile(r"(?:^|(?<=[./_]))\d+(?=[./]|$)")
+
+
+class _Plan(NamedTuple):
+    module: str
+    saving_bytes: int
+    cost_ns: int
+    calls: int
+    dropped: pl.DataFrame
+
+
+def idle_activations(step: PeakStep) -> Ranked | None:
+    least_bytes = max(MIN_BYTES, MIN_SHARE * step.peak["peak_bytes"])
+    activations = step.held.filter(category="activation").drop_nulls(["module", "free_ns"])
+    if activations["bytes"].sum() < least_bytes:
+        return None
+    in_passes = pl.col("phase").is_in(["forward", "backward"]) & pl.col("module").is_not_null()
+    ops = step.ops.filter(in_passes)
+    if not (ops["phase"] == "backward").any():
+        return None
+    host = ops.filter(pl.col("kind").is_in(HOST_WORK_KINDS)).sort("start_ns")
+    forward_ns = ops.filter(phase="forward").group_by("module").agg(pl.col("work_ns").sum())
+    scopes = {name: _scopes(name) for name in ops["module"].unique()}
+    held: Counter[str] = Counter()
+    for name, size in (
+        activations.group_by("module").agg(pl.col("bytes").sum()).sort("module").rows()
+    ):
+        held.update(dict.fromkeys(_scopes(name), size))
+
+    plans = []
+    for module, size in held.most_common(MAX_CANDIDATES):
+        members = {name: within[module] for name, within in scopes.items() if module in within}
+        if size >= least_bytes and members:
+            cost_ns = forward_ns.filter(pl.col("module").is_in(list(members)))["work_ns"].sum()
+            plans.append(_plan(step, module, _calls(host, members), int(cost_ns)))
+    best_bytes = max((plan.saving_bytes for plan in plans), default=0)
+    if best_bytes < least_bytes:
+        return None
+    good = (plan for plan in plans if plan.saving_bytes >= max(NEARLY * best_bytes, least_bytes))
+    plan = min(good, key=lambda plan: (plan.cost_ns, -plan.calls))
+    idle = plan.dropped.join(step.held, on="id", how="semi")
+    lines = idle.group_by("line").agg(pl.col("bytes").sum()).sort("bytes", "line")
+    idle_bytes = int(idle["bytes"].sum())
+    which = f"each of {plan.module}" if "*" in plan.module else plan.module
+    which = "each layer of the model" if plan.module == "*" else which
+    return ranked(
+        plan.saving_bytes / step.peak["peak_bytes"],
+        "checkpoint",
+        f"{units.size(idle_bytes)} of activations wait for the backward pass at the peak",
+        {**step.where, "idle_bytes": idle_bytes, "buffers": len(idle), "calls": plan.calls},
+        f"Checkpoint {which}, to recompute them instead.",
+        module=plan.module,
+        line=lines["line"][-1] if len(lines) else None,
+        saving_bytes=plan.saving_bytes,
+        cost_ns=plan.cost_ns,
+    )
+
+
+def _scopes(module: str) -> dict[str, str]:
+    """What could be checkpointed around a module, such as `blocks.*`, and its member `blocks.0`."""
+    if module.endswith("(self)"):
+        return {}
+    above = [module[: end.start()] for end in re.finditer(r"(?<=[^./])(?:[./]|$)", module)]
+    repeats = {_FIRST_NUMBER.sub("*", name, count=1): name for name in above}
+    return {**{name: name for name in above}, **repeats}
+
+
+def _calls(host: pl.DataFrame, members: dict[str, str]) -> pl.DataFrame:
+    """Each unbroken run of one member's ops in one phase."""
+    member = pl.col("module").replace_strict(members, default=None)
+    return (
+        host.with_columns(member=member)
+        .with_columns(call=pl.struct("member", "phase").rle_id())
+        .drop_nulls("member")
+        .group_by("call")
+        .agg(pl.col("member", "phase").first(), pl.col("start_ns").min(), pl.col("end_ns").max())
+        .sort("start_ns")
+    )
+
+
+def _plan(step: PeakStep, module: str, calls: pl.DataFrame, cost_ns: int) -> _Plan:
+    """Replay the step with each call's inner activations dropped, and made again for backward."""
+    forward = calls.filter(phase="forward").select(
+        "call", "member", called_ns="start_ns", returned_ns="end_ns"
+    )
+    backward = calls.filter(phase="backward").select(
+        "member", again_ns="start_ns", done_ns="end_ns"
+    )
+
+    def during_calls(rows: pl.DataFrame, time: str) -> pl.DataFrame:
+        rows = rows.drop_nulls(time).sort(time, maintain_order=True)
+        rows = rows.join_asof(forward, left_on=time, right_on="called_ns")
+        return rows.filter(pl.col(time) <= pl.col("returned_ns"))
+
+    made = during_calls(step.buffers, "alloc_ns")
+    lasting = made.filter((pl.col("free_ns") > pl.col("returned_ns")).fill_null(True))
+    reads = step.reads.filter(phase="forward")
+    if reads.is_empty():
+        # Without dataflow, the last buffer that a call leaves is taken for its output.
+        inner = lasting.filter(pl.col("alloc_order") < pl.col("alloc_order").max().over("call"))
+    else:
+        last_reads = reads.group_by("id").agg(read_ns=pl.col("start_ns").max())
+        inner = lasting.join(last_reads, on="id", how="left")
+        inner = inner.filter((pl.col("read_ns") <= pl.col("returned_ns")).fill_null(True))
+    # A call's backward is the one that frees its buffers.
+    backward_end_ns = step.ops.filter(phase="backward")["end_ns"].max()
+    dropped = (
+        inner.filter(pl.col("free_ns") <= backward_end_ns, category="activation")
+        .sort("free_ns")
+        .join_asof(
+            backward, left_on="free_ns", right_on="again_ns", by="member", check_sortedness=False
+        )
+        .filter(pl.col("again_ns") > pl.col("returned_ns"))
+        .with_columns(pl.col("again_ns").min().over("call"))
+    )
+    redone = dropped.group_by("call").agg(pl.col("again_ns").min(), pl.col("done_ns").max())
+    # A checkpoint holds its inputs until its backward is done, even those that were not saved.
+    inputs = (
+        during_calls(reads, "start_ns")
+        .join(step.buffers.select("id", "bytes", "alloc_ns", "free_ns"), on="id")
+        .join(redone, on="call")
+        .filter(pl.col("alloc_ns") < pl.col("called_ns"), pl.col("free_ns") < pl.col("again_ns"))
+        .group_by("id")
+        .agg(pl.col("bytes").first(), from_ns=pl.col("free_ns").first(), until_ns=pl.max("done_ns"))
+    )
+    freed = dropped.select(-pl.col("bytes"), from_ns="returned_ns", until_ns="again_ns")
+    levels = step.replayed(pl.concat([freed, inputs.drop("id")]))
+    # Running a call again needs as much room as it did the first time.
+    rises = (
+        during_calls(step.events, "time_ns")
+        .join(made, on=["id", "call"], how="semi", maintain_order="left")
+        .group_by("call")
+        .agg(rise_bytes=pl.col("delta_bytes").cum_sum().max())
+        .join(redone, on="call")
+    )
+    tops = levels[step.position(rises["again_ns"]) - 1] + rises["rise_bytes"].to_numpy()
+    return _Plan(module, step.saving_bytes(np.append(levels, tops)), cost_ns, len(redone), dropped)

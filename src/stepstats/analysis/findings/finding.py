@@ -1,0 +1,51 @@
+"""A finding, and its rank."""
+
+from typing import Any, NamedTuple, TypedDict
+
+MIB = 2**20
+
+
+class Finding(TypedDict):
+    """The evidence is measured. Savings and costs are estimates, and times are per step."""
+
+    kind: str
+    title: str
+    evidence: dict[str, Any]
+    module: str | None
+    line: str | None
+    saving_ns: int | None
+    saving_bytes: int | None
+    cost_ns: int | None
+    change: str
+
+
+class Ranked(NamedTuple):
+    share: float
+    finding: Finding
+
+
+def ranked(
+    share: float,
+    kind: str,
+    title: str,
+    evidence: dict[str, Any],
+    change: str,
+    *,
+    module: str | None = None,
+    line: str | None = None,
+    saving_ns: int | None = None,
+    saving_bytes: int | None = None,
+    cost_ns: int | None = None,
+) -> Ranked:
+    finding: Finding = {
+        "kind": kind,
+        "title": title,
+        "evidence": evidence,
+        "module": module,
+        "line": line,
+        "saving_ns": saving_ns,
+        "saving_bytes": saving_bytes,
+        "cost_ns": cost_ns,
+        "change": change,
+    }
+    return Ranked(share, finding)

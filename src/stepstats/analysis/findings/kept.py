@@ -1,0 +1,81 @@
+"""Buffers that are still held at the peak, long after their last use."""
+
+import polars as pl
+
+from stepstats.analysis.findings.finding import MIB, Ranked, ranked
+from stepstats.analysis.findings.replay import NEVER_NS, PeakStep, is_model_state
+from stepstats.trace import intervals, lifetimes, units
+from stepstats.trace.schema import end_ns
+
+MIN_BYTES, MIN_SHARE = 32 * MIB, 0.1
+MIN_IDLE_SHARE = 0.1
+# Ops that can use a buffer without an edge to show it.
+_OPAQUE = "(?i)compiled|xla|graphlaunch"
+
+
+def kept_buffers(step: PeakStep) -> Ranked | None:
+    peak = step.peak
+    least_bytes = max(MIN_BYTES, MIN_SHARE * peak["peak_bytes"])
+    # What was there before the step and stays, such as a data set, may serve a later one.
+    held = step.held.filter(~is_model_state, ~lifetimes.held_before)
+    if held["bytes"].sum() < least_bytes or step.reads.is_empty():
+        return None
+    ops = step.ops
+    start_ns, stop_ns = ops.select(pl.col("start_ns").min(), pl.col("end_ns").max()).row(0)
+    used, until = pl.col("used_ns"), pl.col("free_ns").fill_null(stop_ns)
+    long_idle = (used < peak["time_ns"]) & (until - used >= MIN_IDLE_SHARE * (stop_ns - start_ns))
+    made_ns = step.trace.ops.select(end_ns.gather(held["op_id"])).to_series()
+    idle = (
+        held.with_columns(made_ns=made_ns)
+        .drop_nulls("made_ns")
+        .join(step.reads.group_by("id").agg(read_ns=pl.col("end_ns").max()), on="id", how="left")
+        .with_columns(used_ns=pl.max_horizontal("made_ns", "read_ns"))
+        .filter(long_idle)
+    )
+    if idle["bytes"].sum() < least_bytes:
+        return None
+    idle = _without_unseen_uses(step, idle).filter(long_idle)
+    changes = idle.select(-pl.col("bytes"), from_ns="used_ns", until_ns="free_ns")
+    saving_bytes = step.saving_bytes(step.replayed(changes))
+    if saving_bytes < least_bytes:
+        return None
+    sources = idle.group_by("module", "line").agg(pl.col("bytes").sum(), (until - used).min())
+    module, line, source_bytes, idle_ns = sources.sort("bytes", "line", "module").row(-1)
+    idle_bytes = int(idle["bytes"].sum())
+    return ranked(
+        saving_bytes / peak["peak_bytes"],
+        "kept",
+        f"{units.size(idle_bytes)} of the peak is kept long after its last use",
+        {
+            **step.where,
+            "idle_bytes": idle_bytes,
+            "buffers": len(idle),
+            "line_bytes": source_bytes,
+            "idle_ns": idle_ns,
+        },
+        "Drop the references after the last use: `del` them, or move the code into a function.",
+        module=module,
+        line=line,
+        saving_bytes=saving_bytes,
+    )
+
+
+def _without_unseen_uses(step: PeakStep, idle: pl.DataFrame) -> pl.DataFrame:
+    ops = step.ops
+    # A buffer that an op frees was that op's to hold, as is one saved for the backward pass.
+    holding = ops.filter((pl.col("kind") == "op") | (pl.col("phase") == "backward"))
+    freed = pl.col("free_ns").fill_null(NEVER_NS)
+    instants = idle.select("rank", start_ns=freed - 1, end_ns=freed)
+    idle = idle.filter(intervals.overlap_ns(instants, holding, ["rank"]) == 0)
+    # One that outlives the step is state for the next, if this step read an older one like it.
+    older = step.buffers.filter(lifetimes.held_before, ~is_model_state)
+    carried_sizes = older.join(step.reads, on="id", how="semi")["bytes"].implode()
+    idle = idle.filter(pl.col("free_ns").is_not_null() | ~pl.col("bytes").is_in(carried_sizes))
+    opaque = ops.filter(pl.col("op").str.contains(_OPAQUE)).sort("start_ns")
+    opaque = opaque.select("start_ns", opaque_ns=pl.col("end_ns").cum_max())
+    return (
+        idle.with_columns(until_ns=freed)
+        .sort("until_ns")
+        .join_asof(opaque, left_on="until_ns", right_on="start_ns")
+        .with_columns(used_ns=pl.max_horizontal("used_ns", "opaque_ns"))
+    )

@@ -1,0 +1,68 @@
+"""The step in which an allocator peaked, ready to be replayed with other lifetimes."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from stepstats.analysis.holders import in_allocator, live_after
+from stepstats.trace.intervals import Ints
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import end_ns
+
+is_model_state = (
+    pl.col("category").is_in(["parameter", "gradient", "optimizer state"]).fill_null(False)
+)
+NEVER_NS = 2**62
+
+
+class PeakStep:
+    """Each part is worked out on first use, as most steps are ruled out before that."""
+
+    def __init__(
+        self, trace: Trace, peak: dict[str, Any], levels: pl.DataFrame, work_ns: pl.Series
+    ) -> None:
+        self.trace, self.peak, self._levels, self._work_ns = trace, peak, levels, work_ns
+        self.where = {name: peak[name] for name in ("rank", "step", "device", "peak_bytes")}
+        self.held = trace.allocations.filter(in_allocator(peak), live_after(peak["order"]))
+
+    @cached_property
+    def buffers(self) -> pl.DataFrame:
+        return self.trace.allocations.filter(in_allocator(self.peak))
+
+    @cached_property
+    def events(self) -> pl.DataFrame:
+        own = self._levels.filter(in_allocator(self.peak))
+        return own.select("id", "delta_bytes", "held_bytes", pl.col("time_ns").cum_max())
+
+    @cached_property
+    def ops(self) -> pl.DataFrame:
+        columns = ["id", "rank", "step", "op", "kind", "module", "phase", "start_ns"]
+        ops = self.trace.ops.select(*columns, end_ns, work_ns=self._work_ns)
+        return ops.filter(rank=self.peak["rank"], step=self.peak["step"])
+
+    @cached_property
+    def reads(self) -> pl.DataFrame:
+        """A row per use of a buffer: its `id`, and the `reader` with its phase and times."""
+        edges = self.trace.edges.select(id="allocation", reader="consumer")
+        edges = edges.filter(pl.col("id").is_in(self.buffers["id"].implode()))
+        readers = self.trace.ops.select("phase", "start_ns", end_ns)
+        return edges.hstack(readers.select(pl.all().gather(edges["reader"])))
+
+    def position(self, times_ns: pl.Series) -> Ints:
+        """How many events came before each time."""
+        times = times_ns.fill_null(NEVER_NS).to_numpy()
+        return np.searchsorted(self.events["time_ns"].to_numpy(), times)
+
+    def replayed(self, changes: pl.DataFrame) -> Ints:
+        """The level after each event, with `bytes` more held from `from_ns` to `until_ns`."""
+        deltas = np.zeros(len(self.events) + 1, np.int64)
+        size = changes["bytes"].to_numpy()
+        np.add.at(deltas, self.position(changes["from_ns"]), size)
+        np.add.at(deltas, self.position(changes["until_ns"]), -size)
+        levels: Ints = self.events["held_bytes"].to_numpy() + deltas.cumsum()[:-1]
+        return levels
+
+    def saving_bytes(self, levels: Ints) -> int:
+        return int(self.peak["peak_bytes"] - max(levels.max(), self.peak["baseline_bytes"]))

@@ -1,0 +1,136 @@
+"""Time lost to waiting: for input, for launches, and after syncs."""
+
+from typing import Any
+
+import polars as pl
+
+from stepstats.analysis import top
+from stepstats.analysis.findings.finding import Ranked, ranked
+from stepstats.trace import intervals, units
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import HOST_WORK_KINDS, end_ns, is_device_work, is_host
+
+# The least share of the step, and the least time per step, that are worth a finding.
+MIN_INPUT = (0.10, 5_000_000)
+MIN_LAUNCHES = (0.20, 1_000_000)
+MIN_SYNCS = (0.05, 1_000_000)
+# In a longer gap the host was doing something other than launching.
+MAX_LAUNCH_GAP_NS = 500_000
+MIN_LAUNCH_GAPS = 20
+MAX_SMALL_KERNEL_NS = 50_000
+_KEY = ["rank", "device"]
+
+
+def for_input(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | None:
+    ops = trace.ops
+    if not (ops["phase"] == "data").any():
+        return None
+    columns = ["id", "kind", "phase", *_KEY, "start_ns", end_ns, "duration_ns"]
+    loading = ops.lazy().filter(is_host, phase="data").select(columns).collect()
+    if top.on_accelerator(trace):
+        waits = gaps.filter(cause="data_loader")
+    elif loading["duration_ns"].sum() < MIN_INPUT[0] * elapsed_ns:
+        return None
+    else:
+        # Loading beside other work holds nothing up.
+        other = pl.col("kind").is_in(HOST_WORK_KINDS) & pl.col("phase").ne_missing("data")
+        waits = intervals.merged(loading, ["rank"])
+        hidden_ns = intervals.overlap_ns(waits, ops.select(columns).filter(other), ["rank"])
+        waits = waits.with_columns(idle_ns=pl.col("end_ns") - pl.col("start_ns") - hidden_ns)
+    if not (worst := _worst(trace, waits, elapsed_ns, MIN_INPUT)):
+        return None
+    own = loading.filter(rank=worst["rank"])
+    longest = ops.row(own.sort("duration_ns")["id"][-1], named=True)
+    return ranked(
+        worst["idle_ns"] / worst["step_ns"],
+        "input",
+        f"{worst['device']} waits for input for {_share(worst)} of the step",
+        {**worst, "op": longest["op"]},
+        "Load batches ahead of the step, in more workers, or make loading cheaper.",
+        line=longest["line"],
+        saving_ns=worst["idle_ns"],
+    )
+
+
+def for_launches(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | None:
+    short = pl.col("end_ns") - pl.col("start_ns") <= MAX_LAUNCH_GAP_NS
+    gaps = gaps.filter("between_work", short, cause="launches")
+    if not (worst := _worst(trace, gaps, elapsed_ns, MIN_LAUNCHES)):
+        return None
+    here = {name: worst[name] for name in _KEY}
+    gaps = gaps.filter(**here)
+    count = len(gaps) // _steps(trace, worst["rank"])
+    work = trace.ops.lazy().filter(is_device_work, **here)
+    median_ns = int(work.select(pl.col("duration_ns").median()).collect().item())
+    if count < MIN_LAUNCH_GAPS or median_ns > MAX_SMALL_KERNEL_NS:
+        return None
+    by_module = gaps.group_by(module=trace.ops["module"].gather(gaps["next"]))
+    module, module_ns = by_module.agg(pl.col("idle_ns").sum()).sort("idle_ns", "module").row(-1)
+    return ranked(
+        worst["idle_ns"] / worst["step_ns"],
+        "launches",
+        f"{worst['device']} waits for {count:,} small launches, {_share(worst)} of the step; "
+        f"its median kernel takes {units.duration(median_ns)}",
+        {**worst, "gaps": count, "median_kernel_ns": median_ns},
+        "Launch less often: compile the model, capture a graph, or raise the batch size.",
+        module=module if 2 * module_ns > gaps["idle_ns"].sum() else None,
+        saving_ns=worst["idle_ns"],
+    )
+
+
+def after_syncs(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | None:
+    ops = trace.ops
+    syncs = gaps.filter(cause="sync").group_by(*_KEY, "sync").agg(pl.col("idle_ns").sum())
+    # Without a sync, the host would be ahead by no more than it waited there.
+    waited_ns = ops["duration_ns"].gather(syncs["sync"])
+    syncs = syncs.with_columns(idle_ns=pl.min_horizontal("idle_ns", waited_ns))
+    if not (worst := _worst(trace, syncs, elapsed_ns, MIN_SYNCS)):
+        return None
+    syncs = syncs.filter(**{name: worst[name] for name in _KEY})
+    callers = intervals.outermost(ops["parent"], ops["kind"].is_in(HOST_WORK_KINDS))
+    places = ops.select(pl.col("op", "module", "line").gather(callers.gather(syncs["sync"])))
+    op, module, line, op_ns = (
+        syncs.hstack(places)
+        .group_by("op", "module", "line")
+        .agg(pl.col("idle_ns").sum())
+        .sort("idle_ns", "op", "module", "line")
+        .row(-1)
+    )
+    steps = _steps(trace, worst["rank"])
+    return ranked(
+        worst["idle_ns"] / worst["step_ns"],
+        "syncs",
+        f"{worst['device']} runs dry after syncs for {_share(worst)} of the step, most in {op}",
+        {**worst, "syncs": len(syncs) / steps, "op": op, "op_idle_ns": op_ns // steps},
+        "Read results back less often, or only after the next work is queued.",
+        module=module,
+        line=line,
+        saving_ns=worst["idle_ns"],
+    )
+
+
+def _worst(
+    trace: Trace, waits: pl.DataFrame, elapsed_ns: int, least: tuple[float, int]
+) -> dict[str, Any] | None:
+    """The device that waited longest, with times per step, if it waited enough to matter."""
+    if waits.is_empty():
+        return None
+    sums = waits.group_by(_KEY).agg(pl.col("idle_ns").sum())
+    rank, device, idle_ns = sums.sort(-pl.col("idle_ns"), *_KEY).row(0)
+    steps = _steps(trace, rank)
+    if idle_ns < max(least[0] * elapsed_ns, least[1] * steps):
+        return None
+    return {
+        "rank": rank,
+        "device": device,
+        "idle_ns": idle_ns // steps,
+        "step_ns": elapsed_ns // steps,
+    }
+
+
+def _steps(trace: Trace, rank: int) -> int:
+    return len(trace.steps.filter(rank=rank))
+
+
+def _share(worst: dict[str, Any]) -> str:
+    return units.share(worst["idle_ns"], worst["step_ns"])

@@ -1,0 +1,214 @@
+"""Each finding fires on its fault, and stays quiet without it."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import pickle
+import time
+
+import polars as pl
+import pytest
+from helpers import ROOT, SHARED, needs_shared, output, stepstats_process
+
+import stepstats
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+MIB = 2**20
+
+
+def record(folder, step, steps=1):
+    step()
+    recorder = stepstats.Recorder(folder)
+    for _ in range(steps):
+        recorder.run(step)
+    return stepstats.load(folder)
+
+
+def found(trace):
+    return {finding["kind"]: finding for finding in stepstats.summary(trace)["findings"]}
+
+
+def peak_bytes(trace):
+    return stepstats.summary(trace)["peaks"][0]["peak_bytes"]
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return f"test_findings.py:{first + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+def test_the_example_is_healthy(tmp_path):
+    script = ROOT / "examples" / "train_transformer.py"
+    done = stepstats_process("record", "-o", tmp_path, "--skip", 0, "--steps", 4, "--exit", script)
+    assert done.returncode == 0, done.stderr
+    assert found(stepstats.load(tmp_path)) == {}
+
+
+@pytest.mark.parametrize("delay_s", [0, 0.1])
+def test_slow_loading_on_a_cpu(tmp_path, delay_s):
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            while True:
+                if delay_s:
+                    time.sleep(delay_s)
+                yield torch.ones(512, 1024)
+
+    model, batches = nn.Linear(1024, 4096), iter(torch.utils.data.DataLoader(Rows()))
+    model = nn.Linear(1024, 8) if delay_s else model
+    findings = found(record(tmp_path, lambda: model(next(batches)).sum().backward()))
+    assert list(findings) == (["input"] if delay_s else [])
+    if delay_s:
+        assert findings["input"]["saving_ns"] >= delay_s * 1e9
+
+
+@needs_shared
+def test_a_gpu_that_waits_for_its_loader():
+    findings = found(stepstats.load(SHARED / "kineto/resnet50-workers0-2021.pt.trace.json.gz"))
+    assert list(findings) == ["input"]
+    # PyTorch's TensorBoard plugin gives this figure.
+    assert findings["input"]["saving_ns"] == pytest.approx(59_262_000, rel=0.001)
+
+
+@needs_shared
+def test_small_launches():
+    findings = found(stepstats.load(SHARED / "kineto/tracelens-h100-bert-small.pt.trace.json.gz"))
+    assert list(findings) == ["launches"]
+    # TraceLens gives 3.598 ms of idle time, from all causes.
+    assert 3_200_000 < findings["launches"]["saving_ns"] <= 3_598_387
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["tracelens-h100-qwen", "hta-diff-test", "hta-alexnet"])
+def test_a_busy_gpu_or_a_long_pause_is_no_fault_of_launches_or_syncs(name):
+    assert found(stepstats.load(SHARED / f"kineto/{name}.pt.trace.json.gz")) == {}
+
+
+@pytest.mark.parametrize("wait_us", [3000, 5])
+def test_syncs(tmp_path, wait_us):
+    """Ten rounds of a 3 ms kernel, an `item` and 2 ms in Python, as PyTorch's profiler has them."""
+
+    events = []
+
+    def add(category, name, start_us, duration_us, **args):
+        place = {"pid": 0, "tid": 7} if category == "kernel" else {"pid": 9, "tid": 9}
+        times = {"ts": start_us, "dur": duration_us}
+        events.append({"ph": "X", "cat": category, "name": name, **place, **times, "args": args})
+
+    for i in range(10):
+        at = 10**6 + 5020 * i
+        add("cpu_op", "aten::mm", at, 10)
+        add("cuda_runtime", "cudaLaunchKernel", at + 1, 8, correlation=i + 1)
+        add("kernel", "gemm", at + 10, 3000, correlation=i + 1, device=0, stream=7)
+        add("cpu_op", "aten::item", at + 3011 - wait_us, wait_us + 2)
+        add("cuda_runtime", "cudaStreamSynchronize", at + 3012 - wait_us, wait_us)
+    path = tmp_path / "trace.json"
+    path.write_text(json.dumps({"schemaVersion": 1, "traceEvents": events}))
+    findings = found(stepstats.load(path))
+    assert list(findings) == (["syncs"] if wait_us == 3000 else [])
+    if findings:
+        assert findings["syncs"]["evidence"]["op"] == "aten::item"
+        assert findings["syncs"]["saving_ns"] == 9 * 2_020_000
+
+
+def test_checkpointing_saves_what_was_predicted(tmp_path):
+    blocks = (nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 8)) for _ in range(6))
+    model, x = nn.Sequential(), torch.randn(16384, 8)
+    model.add_module("blocks", nn.Sequential(*blocks))
+
+    def step():
+        model.zero_grad()
+        model(x).square().mean().backward()
+
+    before = record(tmp_path / "before", step)
+    findings = found(before)
+    assert list(findings) == ["checkpoint"]
+    assert findings["checkpoint"]["module"] == "blocks.*"
+    screen = output("summary", tmp_path / "before")
+    assert "checkpoint each of blocks.*" in " ".join(screen.split())
+    assert max(map(len, screen.splitlines())) <= 80
+
+    guessed = before.allocators.with_columns(inferred=pl.lit(True))
+    assert found(dataclasses.replace(before, allocators=guessed)) == {}
+
+    for block in model.blocks:
+        block.forward = functools.partial(
+            torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False
+        )
+    after = record(tmp_path / "after", step)
+    saved_bytes = peak_bytes(before) - peak_bytes(after)
+    assert findings["checkpoint"]["saving_bytes"] == pytest.approx(saved_bytes, rel=0.1)
+    assert found(after) == {}
+
+
+def test_a_buffer_kept_after_its_last_use(tmp_path):
+    def step(keep):
+        table = torch.ones(16 * MIB)
+        total = table.sum()
+        if not keep:
+            del table
+        return (torch.ones(8 * MIB) * total).exp().sum()
+
+    before = record(tmp_path / "before", lambda: step(True))
+    after = record(tmp_path / "after", lambda: step(False))
+    finding = found(before)["kept"]
+    assert finding["line"].endswith(line_of(step, "table = "))
+    saved_bytes = peak_bytes(before) - peak_bytes(after)
+    assert finding["saving_bytes"] == pytest.approx(saved_bytes, rel=0.01)
+    assert found(after) == {}
+
+
+def test_buffers_in_a_compiled_region_are_not_called_kept(tmp_path):
+    @torch.compile(backend="aot_eager")
+    def loss(weights):
+        return weights.expand(16 * MIB).exp().sin().cos().sum()
+
+    weights = torch.ones(1, requires_grad=True)
+    trace = record(tmp_path, lambda: loss(weights).backward())
+    assert peak_bytes(trace) > 128 * MIB
+    assert "kept" not in found(trace)
+
+
+@pytest.mark.parametrize("leak", [True, False])
+def test_growth(tmp_path, leak):
+    model, x, history = nn.Linear(16, 1024), torch.randn(512, 16), []
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        y = model(x)
+        y.sum().backward()
+        optimizer.step()
+        if not leak:
+            history.clear()
+        history.append(y.detach().softmax(1))
+
+    findings = found(record(tmp_path, step, steps=3))
+    assert list(findings) == (["growth"] if leak else [])
+    if leak:
+        assert findings["growth"]["evidence"]["growth_bytes"] == 512 * 1024 * 4
+        assert findings["growth"]["line"].endswith(line_of(step, "history.append"))
+
+
+@pytest.mark.parametrize("segments", [32, 1])
+def test_fragmentation(tmp_path, segments):
+    """A snapshot of 1 GiB, a quarter of it used, whose free part is in many pieces or in one."""
+    size = 1024 * MIB // segments
+    blocks = [
+        {"size": size // 4, "state": "active_allocated", "frames": []},
+        {"size": size // 4 * 3, "state": "inactive", "frames": []},
+    ]
+    segment = {"device": 0, "total_size": size, "blocks": blocks}
+    snapshot = {"segments": [{**segment, "address": (i + 1) * size} for i in range(segments)]}
+    path = tmp_path / "snapshot.pickle"
+    path.write_bytes(pickle.dumps({**snapshot, "device_traces": [[]]}))
+    savings = {kind: each["saving_bytes"] for kind, each in found(stepstats.load(path)).items()}
+    assert savings == ({"fragmentation": 768 * MIB} if segments > 1 else {})
+
+
+@needs_shared
+def test_a_real_snapshot_with_little_to_spare():
+    path = SHARED / "memsnapshot/cs336-assignment2.pickle"
+    assert found(stepstats.load(path)) == {}
+    assert "no ops" in output("summary", path)
