@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stepstats.messages import ExecutorOpts as ExecutorOpts
     from stepstats.recorders.recorder import Recorder as Recorder
     from stepstats.trace.model import Trace as Trace
+    from stepstats.views.report.page import report as report
 
 # Imported on first use, so that `stepstats --help` starts without the table libraries.
 _HOMES = {
@@ -32,6 +33,7 @@ _HOMES = {
     "convert": "formats.convert",
     "load": "formats.load",
     "memory": "analysis.memory",
+    "report": "views.report.page",
     "summary": "analysis.summary",
     "top": "analysis.top",
     "diff": "analysis.diff",

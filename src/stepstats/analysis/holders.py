@@ -1,5 +1,6 @@
 """The buffers that hold an allocator's memory at one moment."""
 
+from collections.abc import Sequence
 from typing import Any, TypedDict, cast
 
 import polars as pl
@@ -56,8 +57,10 @@ def live_at(time_ns: int | None) -> pl.Expr:
     return made & (pl.col("free_ns") > time_ns).fill_null(True)
 
 
-def holders(trace: Trace, buffers: pl.DataFrame, start_ns: int) -> pl.DataFrame:
-    """Rows of `allocations` as Holders, largest first."""
+def holders(
+    trace: Trace, buffers: pl.DataFrame, start_ns: int, more: Sequence[str] = ()
+) -> pl.DataFrame:
+    """Rows of `allocations` as Holders, largest first, with any `more` of their columns."""
     shapes = trace.tensors.filter(pl.col("allocation").is_in(buffers["id"].implode()))
     shapes = shapes.unique("allocation", keep="first").select("dtype", "shape", id="allocation")
     makers = trace.ops.select(pl.col("node", "op", "phase").gather(buffers["op_id"]))
@@ -66,7 +69,7 @@ def holders(trace: Trace, buffers: pl.DataFrame, start_ns: int) -> pl.DataFrame:
         .join(shapes, on="id", how="left")
         .sort(-pl.col("bytes"), "label", "id")
         .with_columns(pl.col("alloc_ns", "free_ns") - start_ns)
-        .select("bytes", *(name for name in Holder.__annotations__ if name != "bytes"))
+        .select("bytes", *(name for name in Holder.__annotations__ if name != "bytes"), *more)
     )
 
 

@@ -13,7 +13,7 @@ GROUPINGS = ("op", "node", "module", "phase", "line", "kernel")
 # Taking this off a module's name gives the module above it.
 LAST_SEGMENT = r"[./]*[^./]*$"
 
-_NOT_RECORDED = {
+NOT_RECORDED = {
     "module": "the trace names no modules; `stepstats record` does, as does PyTorch's profiler "
     "with with_stack=True, and TensorFlow and JAX have name scopes",
     "line": "the trace has no source lines; `stepstats record` keeps them, as does PyTorch's "
@@ -83,7 +83,7 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
         "inferred": ["allocated_bytes"] if trace.allocators["inferred"].any() else [],
         "warnings": [
             *trace.warnings,
-            *([_NOT_RECORDED[by]] if unrecorded and by in _NOT_RECORDED else []),
+            *([NOT_RECORDED[by]] if unrecorded and by in NOT_RECORDED else []),
         ],
     }
 
@@ -169,6 +169,17 @@ def grouped(trace: Trace, costs: pl.DataFrame, by: str) -> pl.DataFrame:
         )
     host_ns = pl.col("total_ns" if by == "module" else "self_ns")
     return _finished(rows).sort(-pl.col("device_ns"), -host_ns, "name")
+
+
+def by_keys(trace: Trace, costs: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
+    """Like `grouped`, by any columns with a value per op, and without totals."""
+    rows = costs.drop(keys.columns, strict=False).hstack(keys)
+    rows = rows.with_columns(flops_ns=_with_nested(trace.ops, costs)).filter(
+        pl.col("kind") != "wait"
+    )
+    sums = rows.group_by(keys.columns).agg(_sums()).with_columns(name=None, total_ns=None)
+    rows = sums.select(keys.columns).hstack(_finished(sums))
+    return rows.sort(-pl.col("device_ns"), -pl.col("self_ns"), *keys.columns)
 
 
 def own_costs(costs: pl.DataFrame, names: pl.Series) -> pl.DataFrame:

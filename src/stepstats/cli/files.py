@@ -2,14 +2,42 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import stepstats
 from stepstats.cli.common import AsJson, Force, Model, Rank, Step, TracePath, tell
 
+if TYPE_CHECKING:
+    from stepstats.formats.convert import Converted
+
 Out = Annotated[Path, typer.Option("--out", "-o", help="Where to write.")]
+
+
+def report(
+    trace: TracePath,
+    out: Out,
+    base: Annotated[
+        Path | None, typer.Option(metavar="TRACE", help="An earlier trace, to show what changed.")
+    ] = None,
+    step: Step = None,
+    rank: Rank = None,
+    model: Model = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write an HTML report: one file that opens offline."""
+    from stepstats.formats.output import refuse_to_overwrite
+    from stepstats.views.text import printable
+
+    refuse_to_overwrite(out, force)
+    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    earlier = None if base is None else stepstats.load(base)
+    title = printable(trace.absolute().name)
+    _announce(
+        stepstats.report(loaded, out, base=earlier, title=title, overwrite=force), out, as_json
+    )
 
 
 def convert(
@@ -26,6 +54,10 @@ def convert(
     answer = stepstats.convert(
         trace, out, to=to, step=step, rank=rank, model=model, overwrite=force
     )
+    _announce(answer, out, as_json)
+
+
+def _announce(answer: "Converted", out: Path, as_json: bool) -> None:
     if as_json:
         print(json.dumps(answer, indent=2))
     for warning in answer["warnings"]:

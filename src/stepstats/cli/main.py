@@ -26,6 +26,7 @@ for command in (
     questions.whatif,
     diff.diff,
     fit.fit,
+    files.report,
     files.convert,
 ):
     app.command()(command)

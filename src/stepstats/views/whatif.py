@@ -10,6 +10,7 @@ def show(screen: Screen, answer: WhatIf) -> None:
         return units.duration(duration_ns / answer["steps"])
 
     replayed_ns, predicted_ns = answer["replayed_ns"], answer["predicted_ns"]
+    error = answer["replay_error"] or 0
     saved_ns = replayed_ns - predicted_ns
     change = f"{units.share(abs(saved_ns), replayed_ns)} {'less' if saved_ns > 0 else 'more'}"
     screen.heading(
@@ -17,7 +18,7 @@ def show(screen: Screen, answer: WhatIf) -> None:
     )
     screen.say(
         f"Unchanged, the replay takes {per_step(replayed_ns)} against "
-        f"{per_step(answer['measured_ns'])} measured, an error of {answer['replay_error'] or 0:+.1%}."
+        f"{per_step(answer['measured_ns'])} measured, an error of {error:+.1%}."
     )
     rows = [
         [

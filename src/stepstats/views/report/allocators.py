@@ -1,0 +1,119 @@
+"""One step's memory over time, and the buffers that hold it at each moment that is drawn."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from stepstats.analysis import holders, memory
+from stepstats.trace import lifetimes
+from stepstats.trace.model import Trace
+
+CHART_PARTS = 600
+TIMELINE_PARTS = 8000
+MAX_BUFFERS = 20_000
+STACKED_GROUPS = 7
+
+
+def of(trace: Trace, origin_ns: int, length_ns: int, thinned: list[str]) -> list[dict[str, Any]]:
+    """Accelerators first. Moment 0 is the start of the step."""
+    levels = lifetimes.levels(trace.allocations)
+    peaks = memory.peaks(trace, levels).sort(
+        pl.col("device").str.contains("CPU:"), maintain_order=True
+    )
+    return [
+        _allocator(
+            trace, peak, levels.filter(holders.in_allocator(peak)), origin_ns, length_ns, thinned
+        )
+        for peak in peaks.iter_rows(named=True)
+    ]
+
+
+def _allocator(
+    trace: Trace,
+    peak: dict[str, Any],
+    levels: pl.DataFrame,
+    origin_ns: int,
+    length_ns: int,
+    thinned: list[str],
+) -> dict[str, Any]:
+    levels = levels.select(
+        "order", "held_bytes", time_ns=(pl.col("time_ns") - origin_ns).clip(0, length_ns)
+    )
+    opening = pl.DataFrame([(-1, peak["baseline_bytes"], 0)], levels.schema, orient="row")
+    moments, fine = (
+        pl.concat([opening, _sampled(levels, length_ns, parts)])
+        for parts in (CHART_PARTS, TIMELINE_PARTS)
+    )
+
+    # A buffer is held from moment `first` up to, and not at, moment `until`.
+    buffers = trace.allocations.filter(holders.in_allocator(peak))
+    first, until = (
+        moments["order"].search_sorted(buffers[name].fill_null(absent), side="left").cast(pl.Int64)
+        for name, absent in (("alloc_order", -1), ("free_order", 2**62))
+    )
+    buffers = buffers.with_columns(first=first, until=until).filter(first < until)
+    peak_moment = int(moments["held_bytes"].arg_max() or 0)
+    at_peak = (pl.col("first") <= peak_moment) & (peak_moment < pl.col("until"))
+    stacks = {
+        "category": _stacked(buffers, pl.col("category"), len(moments)),
+        "module": _stacked(buffers, _module_groups(buffers), len(moments)),
+    }
+    if len(buffers) > MAX_BUFFERS:
+        buffers = buffers.top_k(MAX_BUFFERS, by=[at_peak, "bytes", "id"])
+        thinned.append(
+            f"the memory view lists only {MAX_BUFFERS:,} buffers of a step; its chart counts all"
+        )
+    return {
+        "name": peak["allocator"],
+        "device": peak["device"],
+        "inferred": peak["inferred"],
+        "baseline_known": peak["baseline_known"],
+        "baseline_inferred": peak["baseline_inferred"],
+        "counter": peak["counter"],
+        "counter_peak_bytes": peak["counter_peak_bytes"],
+        "peak_moment": peak_moment,
+        "moments": moments.drop("order").to_dict(as_series=False),
+        "curve": fine.drop("order").to_dict(as_series=False),
+        "stacks": stacks,
+        "buffers": holders.holders(trace, buffers, origin_ns, ["first", "until"]).to_dicts(),
+    }
+
+
+def _sampled(levels: pl.DataFrame, length_ns: int, parts: int) -> pl.DataFrame:
+    """The highest and the last event in each part of the step, so that no spike is lost."""
+    part = (pl.col("time_ns") / length_ns * parts).cast(pl.Int64)
+    order = pl.col("order")
+    picked = levels.group_by(part).agg(
+        high=order.get(pl.col("held_bytes").arg_max()), last=order.last()
+    )
+    return levels.filter(order.is_in(pl.concat([picked["high"], picked["last"]]).implode()))
+
+
+def _module_groups(buffers: pl.DataFrame) -> pl.Expr:
+    """Modules cut to the first depth at which there are enough to tell apart."""
+    names = buffers["module"].drop_nulls().unique()
+    for depth in range(1, 8):
+        pattern = rf"^((?:[./]*[^./]+){{1,{depth}}})"
+        if names.str.extract(pattern).n_unique() >= min(STACKED_GROUPS - 2, len(names)):
+            break
+    return pl.col("module").str.extract(pattern)
+
+
+def _stacked(buffers: pl.DataFrame, group: pl.Expr, moments: int) -> list[dict[str, Any]]:
+    """What each of the largest groups holds at each moment. The rest share a group named null."""
+    size = pl.col("bytes")
+    buffers = buffers.with_columns(name=group)
+    weight = (size.cast(pl.Float64) * (pl.col("until") - pl.col("first"))).sum()
+    largest = buffers.drop_nulls("name").group_by("name").agg(weight).sort(-size, "name")
+    names = largest["name"].head(STACKED_GROUPS).to_list()
+    series = []
+    for name in [*names, None]:
+        rest = ~pl.col("name").is_in(pl.Series(names, dtype=pl.String).implode()).fill_null(False)
+        members = buffers.filter(rest if name is None else pl.col("name") == name)
+        changes = np.zeros(moments + 1, np.int64)
+        np.add.at(changes, members["first"].to_numpy(), members["bytes"].to_numpy())
+        np.subtract.at(changes, members["until"].to_numpy(), members["bytes"].to_numpy())
+        if len(members):
+            series.append({"name": name, "held_bytes": changes[:-1].cumsum().tolist()})
+    return series

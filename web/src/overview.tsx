@@ -1,0 +1,264 @@
+/** The whole trace on one page: how long, how much, and what to change. */
+
+import { colour } from "./colours";
+import type { Cost, Device, Finding, Summary } from "./data";
+import { count, duration, sentence, share, size } from "./format";
+import { holderName } from "./memory";
+import { Card, Figure, Inferred, Missing, Split, Table, Tail } from "./parts";
+import type { ViewProps } from "./selection";
+
+export function Overview(props: ViewProps) {
+  const { report, select } = props;
+  const { summary } = report;
+  const peak = summary.peaks.find((peak) => !peak.device.includes("CPU:")) ?? summary.peaks[0];
+  const busiest = summary.devices[0];
+  const accelerators = summary.devices.filter((device) => device.idle_causes_ns);
+  return (
+    <>
+      <div class="figures">
+        <Figure
+          label="Step time"
+          value={duration(summary.elapsed_ns === null ? null : summary.elapsed_ns / summary.steps)}
+          note={
+            summary.elapsed_ns === null
+              ? "not in this trace"
+              : summary.steps > 1
+                ? `mean of ${count(summary.steps)} steps`
+                : "one step"
+          }
+        />
+        <Figure
+          label="Memory peak"
+          value={size(peak?.peak_bytes)}
+          inferred={peak?.inferred.includes("peak_bytes")}
+          note={peak ? `on ${peak.device}, in step ${peak.step}` : "not in this trace"}
+        />
+        <Figure
+          label={`${busiest?.name ?? "Device"} busy`}
+          value={busiest && summary.elapsed_ns ? share(busiest.busy_ns, summary.elapsed_ns) : "–"}
+          note={busiest ? "of the step" : "not in this trace"}
+        />
+        <Figure
+          label="Ops per step"
+          value={summary.ops ? count(Math.round(summary.ops / summary.steps / summary.ranks)) : "–"}
+          note={`read from ${summary.format}`}
+        />
+      </div>
+
+      {report.failures.map((text) => (
+        <Card key={text} title="A step ran out of memory">
+          <pre>{text}</pre>
+        </Card>
+      ))}
+      <Card
+        title="What to change"
+        hint={
+          summary.findings.length
+            ? "Most valuable first. Savings are estimates."
+            : "Nothing stands out in this trace."
+        }
+      >
+        {summary.findings.map((finding, index) => (
+          <Advice key={index} finding={finding} choose={(module) => select({ module })} />
+        ))}
+      </Card>
+
+      <div class="columns">
+        {summary.time_ns ? (
+          <Card
+            title="Where the time goes"
+            hint={`Time of ops on the ${summary.time_on}, per step.`}
+          >
+            <Split
+              slices={summary.phases.map((phase) => ({
+                name: phase.name,
+                value: phase.time_ns,
+                colour: colour(phase.name),
+              }))}
+            />
+            <Costs summary={summary} {...props} />
+          </Card>
+        ) : (
+          <Missing
+            what="op times"
+            how="record a step with `stepstats record`, or with the runtime's profiler"
+          />
+        )}
+        {peak ? (
+          <Card
+            title="What holds the peak"
+            hint={
+              peak.baseline_bytes === null
+                ? "What was held before the trace began is not known, and not counted."
+                : `${size(peak.baseline_bytes)} was held before the step.${peak.peak_op ? ` The peak comes in ${peak.peak_op.op}.` : ""}`
+            }
+            tools={peak.inferred.includes("holders") && <Inferred />}
+          >
+            <Split
+              slices={peak.by_category.map((group) => ({
+                name: group.name ?? "unknown",
+                value: group.bytes,
+                colour: colour(group.name),
+                text: size(group.bytes),
+              }))}
+            />
+            <Table
+              rows={peak.largest_holders}
+              choose={(holder) => holder.module && select({ module: holder.module })}
+              columns={[
+                {
+                  title: "Largest holders",
+                  value: holderName,
+                  show: (holder) => <Tail text={holderName(holder)} />,
+                  grow: 3,
+                },
+                {
+                  title: "Line",
+                  value: (holder) => holder.line,
+                  show: (holder) => <Tail text={holder.line} />,
+                  grow: 3,
+                },
+                {
+                  title: "Held",
+                  value: (holder) => holder.bytes,
+                  show: (holder) => size(holder.bytes),
+                },
+              ]}
+            />
+            <a class="more" href="#memory">
+              See all holders
+            </a>
+          </Card>
+        ) : (
+          <Missing what="memory" how={report.missing.memory} />
+        )}
+      </div>
+
+      {accelerators.length > 0 && (
+        <Card title="What the accelerators did" hint="Work on several streams can overlap.">
+          {accelerators.slice(0, 8).map((device) => (
+            <Accelerator
+              key={`${device.rank} ${device.name}`}
+              device={device}
+              withRank={summary.ranks > 1}
+            />
+          ))}
+          {accelerators.length > 8 && <p class="hint">The first 8 of {accelerators.length}.</p>}
+        </Card>
+      )}
+      {summary.warnings.length > 0 && (
+        <Card title="Warnings">
+          <ul>
+            {summary.warnings.map((warning) => (
+              <li key={warning}>{sentence(warning)}</li>
+            ))}
+          </ul>
+        </Card>
+      )}
+    </>
+  );
+}
+
+function Advice({ finding, choose }: { finding: Finding; choose: (module: string) => void }) {
+  const { module, line, saving_ns, saving_bytes, cost_ns } = finding;
+  return (
+    <article class="finding">
+      <div>
+        <h3>{sentence(finding.title)}</h3>
+        <p>{finding.change}</p>
+        <p class="hint">
+          {module && (
+            <button type="button" class="link" onClick={() => choose(module.split(/[./]\*/)[0])}>
+              {module}
+            </button>
+          )}{" "}
+          {line}
+        </p>
+      </div>
+      <p class="saving">
+        {(saving_ns ?? saving_bytes) !== null && (
+          <b>
+            saves{" "}
+            {saving_ns === null ? `about ${size(saving_bytes)}` : `up to ${duration(saving_ns)}`}
+          </b>
+        )}
+        {cost_ns !== null && <span class="hint">costs about {duration(cost_ns)}</span>}
+      </p>
+    </article>
+  );
+}
+
+function Costs({ summary, select, selection }: { summary: Summary } & ViewProps) {
+  const byModule = summary.modules.length > 3;
+  const rows = byModule ? summary.modules : summary.top_ops;
+  const perStep = (ns: number) => (ns ? duration(ns / summary.steps / summary.ranks) : "–");
+  const width = (ns: number) => `${(ns / rows[0].time_ns) * 100}%`;
+  // A row such as blocks.*.up stands for several modules, so it chooses the one that holds them.
+  const chosen = (cost: Cost) =>
+    byModule ? { module: cost.name.split(/[./_]\*/)[0] } : { op: cost.name };
+  return (
+    <Table
+      rows={rows}
+      choose={(cost) => select(chosen(cost))}
+      isChosen={(cost) => cost.name === (byModule ? selection.module : selection.op)}
+      columns={[
+        {
+          title: byModule ? "Module" : "Op",
+          value: (cost) => cost.name,
+          show: (cost) => (byModule ? <Tail text={cost.name} /> : cost.label),
+          grow: 3,
+        },
+        {
+          title: "Forward and backward",
+          value: (cost) => cost.time_ns,
+          grow: 2,
+          show: (cost) => (
+            <span class="bar">
+              <i style={{ width: width(cost.forward_ns), background: colour("forward") }} />
+              <i style={{ width: width(cost.backward_ns), background: colour("backward") }} />
+              <i
+                style={{
+                  width: width(cost.time_ns - cost.forward_ns - cost.backward_ns),
+                  background: colour(cost.name.replace(/[()]/g, "")),
+                }}
+              />
+            </span>
+          ),
+        },
+        { title: "Time", value: (cost) => cost.time_ns, show: (cost) => perStep(cost.time_ns) },
+        {
+          title: "Share",
+          value: (cost) => cost.time_ns,
+          show: (cost) => share(cost.time_ns, summary.time_ns),
+        },
+      ]}
+    />
+  );
+}
+
+function Accelerator({ device, withRank }: { device: Device; withRank: boolean }) {
+  const idle = device.idle_causes_ns ?? {};
+  const whole = device.busy_ns + Object.values(idle).reduce((sum, ns) => sum + ns, 0);
+  const parts: [string, number | null, string][] = [
+    ["computing", device.compute_ns, "--c1"],
+    ["copying", device.copy_ns, "--c6"],
+    ["communicating", device.communication_ns, "--c5"],
+    ["waiting for the data loader", idle.data_loader, "--c4"],
+    ["waiting for launches", idle.launches, "--c2"],
+    ["waiting after a sync", idle.sync, "--c7"],
+    ["otherwise idle", idle.other, "--c0"],
+  ];
+  return (
+    <>
+      <h3>{withRank ? `Rank ${device.rank}, ${device.name}` : device.name}</h3>
+      <Split
+        slices={parts.map(([name, ns, variable]) => ({
+          name,
+          value: ns ?? 0,
+          colour: `var(${variable})`,
+          text: share(ns ?? 0, whole),
+        }))}
+      />
+    </>
+  );
+}
