@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 
-.PHONY: demo test lint bench messages
+.PHONY: demo test lint bench messages web
 
 demo: .venv/.demo
 	$(BIN)/stepstats record --force -o runs/demo examples/train_transformer.py
+	$(BIN)/stepstats report --force -o runs/demo.html runs/demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -21,6 +22,10 @@ bench: .venv/.dev
 
 messages: .venv/.dev
 	$(BIN)/python scripts/generate_messages.py
+
+# The one target that needs Node. Its output is committed.
+web:
+	cd web && npm ci --no-audit --no-fund && npm run check && npm run build
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

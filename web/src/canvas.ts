@@ -6,7 +6,7 @@ import { size, ticks } from "./format";
 
 export const GUTTER = 150;
 export const AXIS = 24;
-const ROW = 18;
+const ROW = 22;
 const LANE_GAP = 10;
 const MEMORY_HEIGHT = 64;
 
@@ -114,6 +114,14 @@ export function drawHead(
   }
 }
 
+function label(lanes: Lanes, op: number): string {
+  const name = lanes.labels[lanes.op[op]].replace(
+    /^aten::|^autograd::engine::evaluate_function: /,
+    "",
+  );
+  return lanes.module[op] < 0 ? name : `${name} · ${lanes.texts[lanes.module[op]]}`;
+}
+
 export interface Marks {
   /** Null when nothing is searched for or chosen, and so nothing is dimmed. */
   lit: Uint8Array | null;
@@ -164,24 +172,14 @@ export function drawLanes(
       painted = right;
       if (isLit) paintedLit = right;
       pen.fillStyle = isLit ? (fills.get(lanes.phase[op]) ?? dim) : dim;
-      pen.fillRect(from, y, span > 3 ? span - 1 : span, ROW - 2);
+      pen.fillRect(from, y, span > 3 ? span - 1 : span, ROW - 5);
       if (marks.showPath && lanes.critical[op] && isLit) {
         pen.fillStyle = ink;
         pen.fillRect(from, y + ROW - 4, span, 2);
       }
       if (span > 34) {
         pen.fillStyle = isLit ? onColour : ink;
-        pen.fillText(
-          fitted(
-            lanes.labels[lanes.op[op]].replace(
-              /^aten::|^autograd::engine::evaluate_function: /,
-              "",
-            ),
-            span - 8,
-          ),
-          from + 4,
-          y + ROW / 2 - 1,
-        );
+        pen.fillText(fitted(label(lanes, op), span - 8), from + 4, y + ROW / 2 - 2);
       }
       if (op === marks.focus) {
         pen.strokeStyle = ink;

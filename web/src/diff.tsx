@@ -26,7 +26,7 @@ export function Diff({ report, selection, select }: ViewProps) {
   if (!report.diff)
     return (
       <Missing
-        what="comparison"
+        what="base to compare with"
         how="write the report with `--base TRACE` to see what changed since that trace"
       />
     );
@@ -78,8 +78,16 @@ export function Diff({ report, selection, select }: ViewProps) {
               title: "Status",
               value: (row) => (["added", "removed"].includes(row.status) ? row.status : null),
             },
-            { title: "Base", value: (row) => row.base_ns, show: (row) => duration(row.base_ns) },
-            { title: "New", value: (row) => row.new_ns, show: (row) => duration(row.new_ns) },
+            {
+              title: "Base",
+              value: (row) => row.base_ns,
+              show: (row) => duration(row.base_ns || null),
+            },
+            {
+              title: "New",
+              value: (row) => row.new_ns,
+              show: (row) => duration(row.new_ns || null),
+            },
             {
               title: "Change",
               value: (row) => row.change_ns,

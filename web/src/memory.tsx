@@ -104,12 +104,14 @@ function OneAllocator({
           <>
             {(allocator.inferred || allocator.baseline_inferred) && <Inferred />}
             {picker}
-            <Choice
-              label="Stack by"
-              options={["category", "module"] as const}
-              value={by}
-              set={setBy}
-            />
+            {allocator.stacks.module.some((series) => series.name) && (
+              <Choice
+                label="Stack by"
+                options={["category", "module"] as const}
+                value={by}
+                set={setBy}
+              />
+            )}
           </>
         }
       >

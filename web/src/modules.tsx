@@ -138,6 +138,18 @@ export function Modules({ report, step, selection, select }: ViewProps) {
             grow: 1,
           },
           {
+            title: "Share",
+            value: (module) => value(module),
+            grow: 1,
+            show: (module) => (
+              <span class="bar">
+                <i
+                  style={{ width: `${(100 * value(module)) / whole}%`, background: fill(module) }}
+                />
+              </span>
+            ),
+          },
+          {
             title: "Time",
             value: (module) => module.all_ns,
             show: (module) => duration(module.all_ns),

@@ -57,12 +57,12 @@ export function Ops({ step, selection, select }: ViewProps) {
             title: "Module",
             value: (row) => row.module,
             show: (row) => <Tail text={row.module} />,
-            grow: 3,
+            grow: 5,
           },
           {
             title: "Phase",
             value: (row) => row.phase,
-            grow: 1.8,
+            grow: 2.3,
             show: (row) => (
               <>
                 <i class="dot" style={{ background: colour(row.phase) }} /> {row.phase}

@@ -27,7 +27,7 @@ export function Card(props: {
 export function Missing(props: { what: string; how: string }) {
   return (
     <section class="card missing">
-      <h2>No {props.what} in this trace</h2>
+      <h2>No {props.what} in this report</h2>
       <p>
         {sentence(props.how)
           .split("`")

@@ -15,10 +15,8 @@ export interface ViewProps {
 }
 
 /** Whether `name` is `module` or one of its submodules. */
-export const within = (name: string | null, module: string) =>
-  name !== null &&
-  name.startsWith(module) &&
-  (name.length === module.length || "./".includes(name[module.length]));
+export const within = (name: string, module: string) =>
+  name.startsWith(module) && (name.length === module.length || "./".includes(name[module.length]));
 
 export const isEmpty = (selection: Selection) => !selection.module && !selection.op;
 

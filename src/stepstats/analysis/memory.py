@@ -64,7 +64,7 @@ def memory(trace: Trace) -> Memory:
         ["rank", "allocator", "device"], keep="first", maintain_order=True
     )
     return {
-        "allocators": [_allocator(trace, levels, peak) for peak in highest.iter_rows(named=True)],
+        "allocators": [at_peak(trace, levels, peak) for peak in highest.iter_rows(named=True)],
         "out_of_memory": failures(trace),
         "warnings": [*trace.warnings, *([] if len(highest) else [NOT_RECORDED])],
     }
@@ -90,7 +90,7 @@ def peaks(trace: Trace, levels: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _allocator(trace: Trace, levels: pl.DataFrame, peak: dict[str, Any]) -> Allocator:
+def at_peak(trace: Trace, levels: pl.DataFrame, peak: dict[str, Any]) -> Allocator:
     bounds = trace.steps.filter(rank=peak["rank"], step=peak["step"])
     start_ns, end_ns = bounds.select("start_ns", "end_ns").row(0)
     buffers = trace.allocations.filter(in_allocator(peak), live_after(peak["order"]))

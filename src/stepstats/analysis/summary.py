@@ -90,7 +90,7 @@ def summary(trace: Trace) -> Summary:
         "phases": ranked(ops["phase"].fill_null("other")),
         "modules": ranked(top.module_names(ops), merge_repeats=True) if named else [],
         "top_ops": ranked(ops["op"].gather(costs["owner"])),
-        "peaks": [_peak(memory._allocator(trace, levels, row)) for row in highest.to_dicts()],
+        "peaks": [_peak(memory.at_peak(trace, levels, row)) for row in highest.to_dicts()],
         "out_of_memory": failures(trace),
         "findings": findings(
             trace,

@@ -19,7 +19,7 @@ def short_kernel_name(name: str) -> str:
     """
     if name.startswith("_Z"):
         return _from_mangled(name)
-    if not re.match(r"void |[\w:]+[<(]", name):
+    if not re.match(r"void |[\w:]+[<(].*[>)]$", name):
         return name
     plain = _NAMESPACES.sub("", name.removeprefix("void "))
     base, rest = re.split(r"(?=[<(])|$", plain, maxsplit=1)

@@ -13,6 +13,8 @@ CHART_PARTS = 600
 TIMELINE_PARTS = 8000
 MAX_BUFFERS = 20_000
 STACKED_GROUPS = 7
+# From the bottom up. What is steady goes under what moves.
+_CATEGORIES = ["parameter", "optimizer state", "gradient", "input", "activation", "temporary"]
 
 
 def of(trace: Trace, origin_ns: int, length_ns: int, thinned: list[str]) -> list[dict[str, Any]]:
@@ -107,6 +109,7 @@ def _stacked(buffers: pl.DataFrame, group: pl.Expr, moments: int) -> list[dict[s
     weight = (size.cast(pl.Float64) * (pl.col("until") - pl.col("first"))).sum()
     largest = buffers.drop_nulls("name").group_by("name").agg(weight).sort(-size, "name")
     names = largest["name"].head(STACKED_GROUPS).to_list()
+    names.sort(key=lambda name: _CATEGORIES.index(name) if name in _CATEGORIES else 0)
     series = []
     for name in [*names, None]:
         rest = ~pl.col("name").is_in(pl.Series(names, dtype=pl.String).implode()).fill_null(False)

@@ -39,7 +39,8 @@ def of(trace: Trace, origin_ns: int, max_ops: int, thinned: list[str]) -> dict[s
     ops = ops.with_columns(depth=_depths(ops))
     if hidden := len(ops.filter(pl.col("depth") >= MAX_ROWS_PER_LANE)):
         thinned.append(
-            f"the timeline leaves out {units.count(hidden, 'op')} below row {MAX_ROWS_PER_LANE} of a lane"
+            f"the timeline leaves out {units.count(hidden, 'op')} below row {MAX_ROWS_PER_LANE} "
+            "of a lane"
         )
     # The host's threads in the order that they began, then the accelerators' streams.
     ops = ops.filter(pl.col("depth") < MAX_ROWS_PER_LANE).sort(
