@@ -1,0 +1,60 @@
+"""The `fit` command."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import stepstats
+from stepstats.cli.common import AsJson, Rank, Step, deliver
+from stepstats.errors import StepstatsError
+
+_MEMORY = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?)b|b)?", re.IGNORECASE | re.ASCII)
+
+
+def fit(
+    recordings: Annotated[
+        list[str],
+        typer.Argument(metavar="SIZE=TRACE...", help="The same step at two or three sizes."),
+    ],
+    at: Annotated[
+        int | None, typer.Option(metavar="SIZE", help="Predict the peak at this size.")
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="BYTES", help="Find the largest size that fits, such as in 16GiB."),
+    ] = None,
+    step: Step = None,
+    rank: Rank = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict the memory peak at another batch size, and the largest that fits."""
+    memory_bytes = None if memory is None else _bytes(memory)
+    traces = {
+        size: stepstats.load(path, step=step, rank=rank)
+        for size, path in _paths(recordings).items()
+    }
+    deliver(stepstats.fit(traces, at=at, memory_bytes=memory_bytes), "fit", as_json)
+
+
+def _paths(recordings: list[str]) -> dict[int, Path]:
+    paths = {}
+    for text in recordings:
+        match = re.fullmatch(r"(\d{1,20})=(.+)", text)
+        if not match:
+            raise StepstatsError(f"a recording is SIZE=TRACE, such as 8=runs/batch8, not {text!r}")
+        if (size := int(match[1])) in paths:
+            raise StepstatsError(f"size {size} is given twice; the sizes must differ")
+        # A shell leaves the tilde of 8=~/run alone.
+        paths[size] = Path.home() / match[2][2:] if match[2].startswith("~/") else Path(match[2])
+    return paths
+
+
+def _bytes(text: str) -> int:
+    match = _MEMORY.fullmatch(text.strip())
+    if not match:
+        raise StepstatsError(f"--memory takes a size such as 16GiB or 500MB, not {text!r}")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
