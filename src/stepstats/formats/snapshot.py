@@ -1,0 +1,201 @@
+"""PyTorch's CUDA memory snapshot to Trace.
+
+A snapshot has the allocator's blocks at one moment, and a history of its last actions before
+that. It is Python objects to begin with, and the history has to be replayed in order.
+"""
+
+from collections import defaultdict
+
+import polars as pl
+
+from stepstats.formats import clock, snapshot_entries
+from stepstats.formats.snapshot_entries import RESERVING, Action, Buffer, Device
+from stepstats.formats.snapshot_stacks import Origin
+from stepstats.formats.source import Source
+from stepstats.trace import lifetimes, units
+from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.schema import TABLES, conform
+
+FORMAT = "PyTorch memory snapshot"
+
+BLOCK_ROUNDING_BYTES = 512
+
+_CATEGORIES = {"setup": "parameter", "forward": "activation", "data": "input"}
+# What a buffer is if it outlasts the phase that made it.
+_LASTING = {"backward": "gradient", "optimizer": "optimizer state"}
+
+
+recognises = snapshot_entries.recognises
+
+
+def read(source: Source) -> Trace:
+    warnings: list[str] = []
+    parts: dict[str, list[pl.DataFrame]] = defaultdict(list)
+    for index, device in sorted(snapshot_entries.decode(source, warnings).items()):
+        key = {"allocator": pl.lit(f"cuda:{index}"), "device": pl.lit(f"GPU:{index}")}
+        for name, rows in _tables(device, f"GPU:{index}", warnings).items():
+            parts[name].append(rows.with_columns(**key))
+    return make_trace(FORMAT, warnings, **{name: pl.concat(rows) for name, rows in parts.items()})
+
+
+def _tables(device: Device, name: str, warnings: list[str]) -> dict[str, pl.DataFrame]:
+    history = device.history
+    if not history and device.held:
+        warnings.append(
+            f"{name} has no history, so its peak is only what it held at the snapshot; call "
+            "torch.cuda.memory._record_memory_history() before the step"
+        )
+    times_ns = _times_ns(history, warnings)
+    _add_annotated_phases(device, times_ns)
+    buffers, disagreements = _replayed(device)
+    if disagreements:
+        warnings.append(
+            f"the history of {name} disagrees with its final blocks on "
+            f"{units.count(disagreements, 'buffer')}, so its baseline is an estimate"
+        )
+    allocations = _allocations(buffers, history, times_ns)
+
+    # Of a block that is gone, only the least that the allocator rounds up to is known.
+    rounded = [
+        b.block_bytes or b.size_bytes + -b.size_bytes % BLOCK_ROUNDING_BYTES for b in buffers
+    ]
+    blocks = allocations.with_columns(
+        bytes=pl.Series(rounded, dtype=pl.Int64), allocator=pl.lit(name), device=pl.lit(name)
+    )
+    blocks_before = blocks.filter(lifetimes.held_before)["bytes"].sum()
+    reserved_bytes = most_reserved_bytes = device.reserved_bytes
+    for action in reversed(history):
+        reserved_bytes -= RESERVING.get(action.name, 0) * action.size_bytes
+        most_reserved_bytes = max(most_reserved_bytes, reserved_bytes)
+    allocator = {
+        "baseline_known": True,
+        "baseline_inferred": bool(disagreements),
+        "counter_peak_bytes": max([blocks_before, *lifetimes.levels(blocks)["held_bytes"]]),
+        "counter": "whole blocks (a lower bound)" if history else "whole blocks",
+        "reserved_bytes": most_reserved_bytes,
+        "largest_free_bytes": device.largest_free_bytes,
+    }
+    failures = [
+        {"requested_bytes": action.size_bytes or None, "time_ns": time_ns, "message": _why(action)}
+        for action, time_ns in zip(history, times_ns, strict=True)
+        if action.name == "oom"
+    ]
+    return {
+        "allocations": allocations,
+        "allocators": conform("allocators", pl.DataFrame([allocator])),
+        "failures": conform("failures", pl.DataFrame(failures, schema=TABLES["failures"])),
+    }
+
+
+def _times_ns(history: list[Action], warnings: list[str]) -> list[int]:
+    """A rising time for each action. Those in one microsecond are put a nanosecond apart."""
+    stamps = pl.DataFrame({"start_ns": [a.time_ns for a in history]}, {"start_ns": pl.Int64})
+    # An action with a bad time still happened, so it is kept, next to the one before it.
+    sound = clock.possible(stamps.with_row_index().with_columns(duration_ns=0), [])
+    if untimed := len(history) - len(sound):
+        warnings.append(
+            f"the history has no usable time for {units.count(untimed, 'event')}: their order "
+            "and sizes are right, and their times are stand-ins"
+        )
+    known = stamps["start_ns"].clear(len(history)).scatter(sound["index"], sound["start_ns"])
+    position = pl.int_range(len(history), eager=True)
+    filled = known.forward_fill().backward_fill().fill_null(0)
+    return ((filled - position).cum_max() + position).to_list()
+
+
+def _add_annotated_phases(device: Device, times_ns: list[int]) -> None:
+    """Where a stack shows no phase, take that of the annotation around it."""
+    marks = sorted(device.marks, key=lambda mark: mark[0])[::-1]
+    current = None
+    for action, time_ns in zip(device.history, times_ns, strict=True):
+        while marks and marks[-1][0] <= time_ns:
+            _, starts, phase = marks.pop()
+            current = phase if starts else None
+        if current and not action.origin.phase:
+            action.origin = action.origin._replace(phase=current)
+
+
+def _replayed(device: Device) -> tuple[list[Buffer], int]:
+    """Every buffer, and the number on which the history and the final blocks disagree."""
+    buffers: list[Buffer] = []
+    latest: dict[int, Buffer] = {}
+    disagreements = 0
+    for position, action in enumerate(device.history):
+        earlier = latest.get(action.address)
+        if action.name == "alloc":
+            if earlier and earlier.freed is None:
+                earlier.freed = position
+                disagreements += 1
+            buffers.append(Buffer(action.size_bytes, action.origin, made=position))
+            latest[action.address] = buffers[-1]
+        elif action.name == "free_completed":
+            if earlier is None:
+                # It was made before the history begins, or dropped out of the ring buffer.
+                buffers.append(Buffer(action.size_bytes, Origin(), freed=position))
+                latest[action.address] = buffers[-1]
+            elif earlier.freed is None:
+                earlier.freed = position
+            else:
+                disagreements += 1
+    for address, block in device.held.items():
+        if address not in latest:
+            buffers.append(block)
+        elif latest[address].freed is None:
+            latest[address].block_bytes = block.block_bytes
+        else:
+            disagreements += 1
+    disagreements += sum(b.freed is None and b.block_bytes is None for b in buffers)
+    return buffers, disagreements
+
+
+def _allocations(buffers: list[Buffer], history: list[Action], times_ns: list[int]) -> pl.DataFrame:
+    # For each allocation, where the next one of another phase is.
+    phase_ends: dict[int | None, int] = {}
+    following, end = None, len(history)
+    for position, action in reversed(list(enumerate(history))):
+        if action.name == "alloc" and action.origin.phase:
+            if following is not None and history[following].origin.phase != action.origin.phase:
+                end = following
+            phase_ends[position], following = end, position
+    interrupted = any(action.name == "oom" for action in history)
+
+    def category(buffer: Buffer) -> str | None:
+        phase = buffer.origin.phase or ""
+        if phase not in _LASTING:
+            return _CATEGORIES.get(phase)
+        phase_end = phase_ends.get(buffer.made, -1)
+        if buffer.freed is not None and buffer.freed < phase_end:
+            return "temporary"
+        # A phase that ran out of memory never got to free its temporaries.
+        return None if interrupted and phase_end == len(history) else _LASTING[phase]
+
+    times = pl.Series(times_ns, dtype=pl.Int64)
+    made = pl.Series([buffer.made for buffer in buffers], dtype=pl.Int64)
+    freed = pl.Series([buffer.freed for buffer in buffers], dtype=pl.Int64)
+    columns = {
+        "bytes": [buffer.size_bytes for buffer in buffers],
+        "alloc_ns": times.gather(made),
+        "free_ns": times.gather(freed),
+        # A free that was lost fits in just before the reuse of its address.
+        "alloc_order": 2 * made + 1,
+        "free_order": 2 * freed,
+        "category": [category(buffer) for buffer in buffers],
+        "label": [_label(buffer) for buffer in buffers],
+        "line": [buffer.origin.line for buffer in buffers],
+    }
+    schema = {name: TABLES["allocations"][name] for name in columns}
+    return conform("allocations", pl.DataFrame(columns, schema))
+
+
+def _label(buffer: Buffer) -> str | None:
+    maker, phase = buffer.origin.maker, buffer.origin.phase
+    if maker and phase:
+        return f"{maker} ({phase})"
+    return maker or phase or ("held before the history" if buffer.made is None else None)
+
+
+def _why(action: Action) -> str:
+    place = f" at {action.origin.line}" if action.origin.line else ""
+    free_bytes = action.device_free_bytes
+    free = "" if free_bytes is None else f", with {units.size(free_bytes)} free on the device"
+    return f"CUDA out of memory{place}{free}"
