@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import polars as pl
 
-from stepstats.formats import columns
+from stepstats.formats import clock, columns
 from stepstats.formats.runmetadata import lanes
 from stepstats.messages import GraphDef
 from stepstats.trace import intervals, scopes, units
@@ -14,8 +14,6 @@ from stepstats.trace.schema import conform, end_ns, is_device_work
 _CALL = (
     r"^((Stateful)?PartitionedCall|(Stateless)?(While|If|Case)|SymbolicGradient|__inference_.*)$"
 )
-_MAX_DURATION_NS = 10**15
-_MAX_START_NS = 2**62
 
 
 def to_ops(executions: pl.DataFrame, devices: Sequence[str], warnings: list[str]) -> pl.DataFrame:
@@ -29,7 +27,7 @@ def to_ops(executions: pl.DataFrame, devices: Sequence[str], warnings: list[str]
         orient="row",
     )
     rows = executions.hstack(lane_of_entry[executions["entry"]])
-    rows = _named(_counted_once(_possible(rows, warnings), warnings))
+    rows = _named(_counted_once(clock.possible(rows, warnings), warnings))
     on_host = pl.col("role").is_in(["executor", "host"])
     on_cpu = pl.col("placement").str.contains("CPU:", literal=True)
     thread = pl.when(pl.col("thread_id") != 0).then(pl.format("thread {}", "thread_id"))
@@ -93,21 +91,6 @@ def _unlabelled(graphs: Iterable[GraphDef]) -> tuple[dict[str, str], dict[str, s
         elif node.op == "Const" and node.input:
             constants[node.name] = ", ".join(node.input)
     return {name: sent[tensor] for name, tensor in received.items() if tensor in sent}, constants
-
-
-def _possible(rows: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
-    start = pl.col("start_ns")
-    # A record with no start, among records on the epoch clock, would stretch the step by decades.
-    unset = (start == 0) & (start.max() > _MAX_DURATION_NS)
-    sound = (
-        pl.col("duration_ns").is_between(0, _MAX_DURATION_NS)
-        & start.is_between(0, _MAX_START_NS)
-        & ~unset
-    )
-    kept = rows.filter(sound)
-    if dropped := len(rows) - len(kept):
-        warnings.append(f"set aside {units.count(dropped, 'record')} with impossible times")
-    return kept
 
 
 def _counted_once(rows: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
