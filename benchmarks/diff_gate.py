@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ from torch import nn
 import stepstats
 
 PAIRS = 20
-WIDTH, ROWS, BLOCKS = 256, 256, 4
+WIDTH, ROWS, BLOCKS = 256, 256, 2
 MODULES = [f"{block}.{part}" for block in range(BLOCKS) for part in ("norm", "up", "act", "down")]
 BUDGETS = {"same": {"time": 0.1}, "time": {"time": 0.1}, "memory": {"memory": 0.05}}
 
@@ -116,7 +117,8 @@ def main(folder):
     # Import once what each run needs, and spare each step's census from walking through it.
     # Polars must not have started its threads before a fork, so the scoring comes last.
     torch.optim.SGD([torch.zeros(1)], 1.0)
-    __import__("stepstats.recorders.pytorch.capture")
+    for name in ("recorders.pytorch.capture", "formats.runmetadata.write", "analysis.diff"):
+        import_module(f"stepstats.{name}")
     gc.freeze()
     for pair in range(PAIRS):
         if not (folder / str(pair)).exists():

@@ -70,6 +70,8 @@ def test_rises_come_first_then_falls_then_the_rest():
         (scaled(1.15), False, None, "not counted: ops slowed alike"),
         (scaled(1.25), True, None, "ops slowed alike"),
         ({**scaled(1.15), "c": 25}, True, "c", "15.0 ms more"),
+        ({**scaled(0.85), "c": 30}, True, "c", "ran quicker"),
+        ({**scaled(0.5), "c": 30}, False, None, "within"),
         (scaled(0.5), False, None, "within"),
     ],
 )

@@ -22,7 +22,8 @@ from stepstats.trace.model import Trace
 
 GROUPINGS = ("module", "op", "node", "kind")
 MIN_STEPS = 3
-STANDARD_ERRORS = 2
+# Standard errors that a change must pass. The step needs more, since it can fail a build.
+ROW_ERRORS, STEP_ERRORS = 2, 3
 # Quartiles of a few steps can agree by luck, so a row's noise is never put below these shares.
 ROW_FLOOR, STEP_FLOOR = 0.1, 0.005
 MIN_DRIFT_CELLS = 5
@@ -128,7 +129,7 @@ def _time(base: Side, new: Side, warnings: list[str]) -> Time | None:
             side.step_ns.to_frame("ns").select(diff_costs.spread("ns", count)).item()
             for side, count in zip((base, new), steps, strict=True)
         )
-        noise_ns = round(STANDARD_ERRORS * math.sqrt(variance))
+        noise_ns = round(STEP_ERRORS * math.sqrt(variance))
     on = ["accelerator" if top.on_accelerator(side.trace) else "host" for side in (base, new)]
     if on[0] != on[1]:
         warnings.append(f"rows have {on[0]} time for the base, and {on[1]} time for the new trace")
@@ -153,7 +154,7 @@ def _drift(base: Side, new: Side) -> float | None:
     )
     if len(both) < MIN_DRIFT_CELLS:
         return None
-    weight = both["weight"].clip(upper_bound=both["weight"].top_k(MIN_DRIFT_CELLS).min())
+    weight = both["weight"].clip(upper_bound=both["weight"].top_k(MIN_DRIFT_CELLS).sort()[0])
     return float(both["ratio"].filter(weight.cum_sum() >= weight.sum() / 2)[0]) - 1
 
 
@@ -218,7 +219,7 @@ def _rows(base: Side, new: Side, by: str, time: Time | None, peak: Peak | None) 
     drift_ns = pl.col("base_ns") * drift
     own_ns = change("ns") - change("ns").clip(drift_ns.clip(None, 0), drift_ns.clip(0, None))
     noise_ns = pl.max_horizontal(
-        STANDARD_ERRORS * (pl.col("base_variance") + pl.col("new_variance")).sqrt(),
+        ROW_ERRORS * (pl.col("base_variance") + pl.col("new_variance")).sqrt(),
         ROW_FLOOR * pl.col("base_ns"),
         STEP_FLOOR * step_ns,
     )

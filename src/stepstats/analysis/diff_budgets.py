@@ -55,6 +55,15 @@ def time_budget(time: Time | None, rows: pl.DataFrame, limit: float, warnings: l
     worst = rows.filter(pl.col("time_share") > 0).sort(-pl.col("time_share"), "name").head(1)
     # One row can be steady enough to prove what the noise of the whole step would hide.
     proven = worst["time_share"].sum() > limit
+    # A quicker machine can hide a slower module, as a busier one can fake it.
+    quicker = min(max(time["drift"] or 0, -MAX_DRIFT), 0)
+    net = (1 + change) / (1 + quicker) - 1
+    if not over and proven and change > 0 and net > limit:
+        over = True
+        reason = (
+            f"step time {change:+.1%}, or {net:+.1%} allowing for other ops that ran quicker, "
+            f"over the budget of {limit * 100:g}%"
+        )
     cause = doubt = None
     if over and not proven:
         if change_ns <= (time["noise_ns"] or 0):

@@ -20,7 +20,7 @@ def show(screen: Screen, answer: Diff) -> None:
         screen.say(line, "dim")
     # An exceeded budget goes to standard error, and a doubtful one is a warning.
     for budget in answer["budgets"]:
-        if budget["change"] <= budget["limit"]:
+        if budget["change"] <= budget["limit"] and not budget["exceeded"]:
             screen.say(f"Passed: {budget['reason']}.")
 
 
