@@ -115,7 +115,8 @@ def _fed(states: NDArray[np.uint32], rows: NDArray[np.uint8]) -> NDArray[np.uint
 @cache
 def _past_a_row() -> list[list[int]]:
     """What each of a state's four bytes becomes after a row of zeros."""
-    states = np.concatenate([np.arange(256, dtype=np.uint32) << shift for shift in (0, 8, 16, 24)])
+    shifts = np.arange(0, 32, 8, dtype=np.uint32)
+    states = (np.arange(256, dtype=np.uint32) << shifts[:, None]).astype(np.uint32).ravel()
     carried = _fed(states, np.zeros((len(states), _ROW_BYTES), np.uint8))
     tables: list[list[int]] = carried.reshape(4, 256).tolist()
     return tables
