@@ -208,14 +208,14 @@ def test_a_missing_input_gives_no_figure():
         {
             "node": ["w", "bias", "fused"],
             "op": ["Const", "Const", "_FusedMatMul"],
-            "inputs": ["", "", "absent, w, bias"],
+            "arity": [0, 0, 3],
         }
     )
     tensors = pl.DataFrame(
         {"op_id": [0, 1, 2], "slot": 0, "dtype": "float32", "shape": [[4, 4], [4, 4], [4, 4]]}
     )
     edges = pl.DataFrame({"producer": [0, 1], "slot": 0, "consumer": 2, "control": False})
-    for given in (ops, ops.drop("inputs")):
+    for given in (ops, ops.drop("arity")):
         filled = tensorflow_flops.with_flops(given, edges, tensors, [])
         assert filled.select("input_shapes", "flops", "moved_bytes").row(2) == (None, None, None)
 

@@ -24,18 +24,25 @@ _FORMULA_OP = (
 _MAX_COUNT = 2**63
 
 
+def has_formula(ops: pl.DataFrame) -> pl.Series:
+    types = ops["op"].unique()
+    return ops["op"].is_in(types.filter(types.str.contains(_FORMULA_OP)).implode())
+
+
 def with_flops(
     ops: pl.DataFrame, edges: pl.DataFrame, tensors: pl.DataFrame, graphs: Iterable[GraphDef]
 ) -> pl.DataFrame:
     """Fill `input_shapes`, `flops` and `moved_bytes`. An op's edges must be in input order.
 
     An op gets figures only if all its inputs are accounted for. How many it has comes from an
-    `inputs` column of `ops` (a label's text), else from `graphs`, else from the op's type.
+    `arity` column of `ops`, else from `graphs`, else from the op's type.
     """
     if ops.is_empty() or edges.is_empty() or tensors.is_empty():
         return ops
-    ops_seen = _described(ops, graphs)
-    outputs = tensors.select(
+    consumers = edges["consumer"].cast(pl.Int64).unique().sort()
+    ops_seen = _described(ops.with_columns(id=pl.int_range(pl.len()))[consumers], graphs)
+    involved = pl.concat([consumers, edges["producer"].cast(pl.Int64)]).implode()
+    outputs = tensors.filter(pl.col("op_id").cast(pl.Int64).is_in(involved)).select(
         pl.col("op_id", "slot").cast(pl.Int64),
         pl.col("dtype").cast(pl.String),
         pl.col("shape").cast(pl.List(pl.Int64)),
@@ -97,7 +104,7 @@ def with_flops(
 
 def _described(ops: pl.DataFrame, graphs: Iterable[GraphDef]) -> pl.DataFrame:
     """Each op's `id`, `op`, `has_formula`, `equation` and `arity`: its number of data inputs."""
-    labelled = "inputs" in ops.columns
+    labelled = "arity" in ops.columns
     definitions = pl.DataFrame(
         [
             (
@@ -115,17 +122,16 @@ def _described(ops: pl.DataFrame, graphs: Iterable[GraphDef]) -> pl.DataFrame:
     )
     # Functions reuse names. One that has two meanings has none.
     definitions = definitions.unique().unique("node", keep="none")
-    op, label = pl.col("op"), pl.col("inputs")
+    op = pl.col("op")
     types = ops.select(op.unique()).with_columns(
         has_formula=op.str.contains(_FORMULA_OP),
         usual_arity=pl.when(op.str.contains(_FORMULA_OP) & ~op.str.contains("Fused|With")).then(
             2 + op.str.contains("Backprop").cast(pl.Int64)
         ),
     )
-    commas, controls = (label.str.count_matches(c, literal=True).cast(pl.Int64) for c in ",^")
-    stated = commas + 1 - controls if labelled else pl.lit(None, pl.Int64)
+    stated = (pl.col("arity") if labelled else pl.lit(None)).cast(pl.Int64)
     return (
-        ops.select("node", "op", id=pl.int_range(pl.len()), stated=stated)
+        ops.select("id", "node", "op", stated=stated)
         .join(types, on="op")
         .join(definitions, on="node", how="left")
         .select(

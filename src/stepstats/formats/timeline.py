@@ -7,10 +7,9 @@ import polars as pl
 from msgspec import Raw, Struct
 
 from stepstats.formats import json_events, tensorflow_flops
-from stepstats.formats.runmetadata import buffers, dtypes, executions, lanes, records
+from stepstats.formats.runmetadata import buffers, dtypes, executions, labels, lanes, records
 from stepstats.formats.source import Source
 from stepstats.messages import DataType
-from stepstats.messages._schema.frame_pb2 import StepStatsFrame
 from stepstats.trace import units
 from stepstats.trace.model import Trace, make_trace
 from stepstats.trace.schema import end_ns
@@ -73,10 +72,11 @@ def read(source: Source) -> Trace:
         warnings.append(f"set aside {units.count(homeless, 'event')} of no known device")
     spans = spans.drop_nulls("entry").with_row_index("record")
 
-    ops = executions.to_ops(_executions(spans, devices), devices, warnings)
-    edges = executions.to_edges(ops, [])
+    rows, inputs = labels.split(_executions(spans, devices))
+    ops = executions.to_ops(rows, devices, warnings)
+    edges = executions.to_edges(ops, inputs, [])
     # The file's memory counters are left alone: they count a view as a second buffer.
-    no_records = records.decode(StepStatsFrame()).memory.rename({"record": "op_id"})
+    no_records = records.decode(b"").memory.rename({"record": "op_id"})
     outputs = _outputs(events.filter(ph="O"), spans, ops)
     tables = buffers.to_tables(ops, edges, no_records, outputs)
     ops = tensorflow_flops.with_flops(ops, edges, tables["tensors"], [])

@@ -44,6 +44,35 @@ def first_fields(head: bytes) -> Iterator[tuple[int, bytes]]:
         return
 
 
+def spans(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """Each field of the message at `data[start:end]`: its tag, and its content's start and end."""
+    try:
+        while start < end:
+            tag, size = data[start], data[start + 1]
+            # Nearly every field has a one-byte tag, and a length of one or two bytes.
+            if tag & 0x87 == 2 and size < 0x80:
+                first = start + 2
+            elif tag & 0x87 == 2 and (high := data[start + 2]) < 0x80:
+                first, size = start + 3, size & 0x7F | high << 7
+            else:
+                tag, first, size = _header(data, start)
+            if (start := first + size) > end:
+                raise IndexError
+            yield tag, first, start
+    except IndexError:
+        raise ValueError("it is cut short or corrupt, and does not parse") from None
+
+
+def _header(data: bytes, offset: int) -> tuple[int, int, int]:
+    tag, offset = read_varint(data, offset)
+    if tag & 7 in (1, 5):
+        return tag, offset, 8 if tag & 7 == 1 else 4
+    if tag < 8 or tag & 7 not in (0, 2):
+        raise IndexError
+    value, after = read_varint(data, offset)
+    return (tag, after, value) if tag & 7 == 2 else (tag, offset, after - offset)
+
+
 def split_delimited(stream: bytes) -> Iterator[bytes]:
     offset = 0
     while offset < len(stream):

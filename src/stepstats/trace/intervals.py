@@ -13,7 +13,7 @@ def merged(spans: pl.DataFrame, by: Sequence[str] = ()) -> pl.DataFrame:
     """Trim `start_ns` and `end_ns` so that no two rows of a group overlap, keeping their union."""
     reached = pl.col("end_ns").cum_max().shift()
     return (
-        spans.sort(*by, "start_ns")
+        spans.sort("start_ns")
         .with_columns(start_ns=pl.max_horizontal("start_ns", reached.over(by) if by else reached))
         .filter(pl.col("end_ns") > pl.col("start_ns"))
     )

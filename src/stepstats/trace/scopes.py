@@ -20,17 +20,20 @@ _JAX_ADDED = re.compile(
 )
 
 
-def module(node: pl.Expr) -> pl.Expr:
-    """The scope of a node, or for a gradient that of its forward node. Null at the top level."""
+def _without_prefixes(node: pl.Expr) -> pl.Expr:
+    return node.str.replace(_WRAPPERS, "").str.replace(f"^(.*?/)??{_BACKWARD}/", "")
+
+
+def _scope(name: pl.Expr) -> pl.Expr:
+    """The start of a name that is its module, or for a gradient that of its forward node."""
     scope = (
-        node.str.replace(_WRAPPERS, "")
-        .str.replace(f"^(.*?/)??{_BACKWARD}/", "")
-        .str.replace(r"_grad(_\d+)?/.*$", "")
+        name.str.replace(r"_grad(_\d+)?/.*$", "")
         .str.replace(r"/(shape|axis|perm|dim|reduction_indices|[xy])$", "")
         .str.replace(r"/(Read|Assign(Add|Sub)?)VariableOp(_\d+)?$|(/(replicate|ctrl))?/_\d+$", "")
         .str.replace(f"^((?:.*/)?{_OPTIMIZERS})/.*$", "$1/")
     )
-    return scope.str.extract(r"^(.+)/[^/]*$")
+    # A copy between devices is named after its edge, which is no scope.
+    return pl.when(~name.str.contains(r"^edge_\d+_")).then(scope.str.extract(r"^(.+)/[^/]*$"))
 
 
 def jax_module(op_name: str) -> str | None:
@@ -61,15 +64,35 @@ def phase(node: pl.Expr, op: pl.Expr) -> pl.Expr:
 
 
 def with_scopes(ops: pl.DataFrame) -> pl.DataFrame:
-    """Add `module` and `phase`. Loops repeat names, so each name is worked out once."""
+    """Add `module` and `phase`. A module is null at the top level."""
+    # Names differ mostly in their digits, which the rules do not look at. So the rules run once
+    # per pattern, and say which stretch of each name is its module.
     node, op = pl.col("node"), pl.col("op")
-    names = ops.select("node", "op").unique()
-    scopes = names.with_columns(module=module(node), phase=phase(node, op))
-    scopes = scopes.with_columns(module=_without_gradient_scope(scopes))
-    return ops.join(scopes, on=["node", "op"], how="left", maintain_order="left")
+    digits = dict.fromkeys("123456789", "0")
+    patterns = pl.concat(
+        part.select(pattern=node.str.replace_many(digits).hash() ^ op.hash(1))
+        for part in (ops.select("node", "op").iter_slices(50_000) if len(ops) else [ops])
+    )
+    examples = patterns.with_row_index("row").unique("pattern")
+    rest = _without_prefixes(node)
+    rules = ops.select("node", "op")[examples["row"]].select(
+        examples["pattern"],
+        offset=node.str.len_chars() - rest.str.len_chars(),
+        length=_scope(rest).str.len_chars(),
+        phase=phase(node, op),
+        taped=node.str.contains(r"(^|/)gradient_tape(_\d+)?/"),
+    )
+    found = patterns.join(rules, on="pattern", how="left", maintain_order="left")
+    module = pl.when(found["length"].is_not_null()).then(
+        node.str.slice(found["offset"], found["length"])
+    )
+    ops = ops.with_columns(module=module, phase=found["phase"])
+    if rules["taped"].any():
+        ops = ops.with_columns(module=_without_gradient_scope(ops, found["taped"]))
+    return ops
 
 
-def _without_gradient_scope(scopes: pl.DataFrame) -> pl.Expr:
+def _without_gradient_scope(scopes: pl.DataFrame, taped: pl.Series) -> pl.Expr:
     """A tape puts some gradients under their forward op's own name, which is no module."""
     name = pl.col("module")
     forward = scopes.filter(phase="forward")["module"]
@@ -78,7 +101,7 @@ def _without_gradient_scope(scopes: pl.DataFrame) -> pl.Expr:
         known = pl.concat([known, level])
     outer = name.str.extract(r"^(.+)/")
     is_extra = (
-        pl.col("node").str.contains(r"(^|/)gradient_tape(_\d+)?/")
+        pl.lit(taped)
         & ~name.is_in(known.implode())
         & outer.is_in(known.implode()).fill_null(forward.has_nulls())
     )

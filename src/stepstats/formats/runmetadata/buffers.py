@@ -11,26 +11,8 @@ def to_tables(
     ops: pl.DataFrame, edges: pl.DataFrame, memory: pl.DataFrame, outputs: pl.DataFrame
 ) -> dict[str, pl.DataFrame]:
     """`memory` and `outputs` are as in `Records`, with `op_id` in the place of `record`."""
-    # Virtual devices share their task's allocator, so it is listed under the first of them.
-    placed = pl.concat(
-        rows.select("allocator", "op_id").hstack(ops.select("task", "placement")[rows["op_id"]])
-        for rows in (memory, outputs)
-    )
-    homes = placed.group_by("task", "allocator").agg(pl.col("placement").min())
-    on_host = pl.col("allocator").str.contains("(?i)cpu|host") & ~pl.col("placement").str.contains(
-        "CPU:"
-    )
-    homes = homes.select(
-        "task",
-        "allocator",
-        device=pl.when(on_host).then(pl.col("task") + "CPU:0").otherwise("placement"),
-    )
-    memory, outputs = (
-        rows.with_columns(task=ops["task"].gather(rows["op_id"]))
-        .join(homes, on=["task", "allocator"], how="left", maintain_order="left")
-        .drop("task")
-        for rows in (memory, outputs)
-    )
+    memory, outputs = _with_devices(ops, memory, outputs)
+    memory = memory.with_columns(pl.col("allocator", "device").cast(pl.String))
     records = columns.flatten(memory.drop("in_use_bytes"), "allocation_records")
     if len(records):
         allocations, allocators = _with_baselines(_paired(records), memory, ops)
@@ -39,13 +21,7 @@ def to_tables(
         tensors = _grouped_by_address(outputs, edges, ops)
         allocations = lifetimes.infer(ops, tensors, edges)
         allocators = allocations.select("allocator", "device").unique().with_columns(inferred=True)
-    buffer_of_output = tensors.select("allocation", producer="op_id", slot=pl.col("slot").cast(int))
-    edges = edges.drop("allocation").join(
-        buffer_of_output.unique(["producer", "slot"]),
-        on=["producer", "slot"],
-        how="left",
-        maintain_order="left",
-    )
+    edges = edges.with_columns(allocation=_read_by(edges, tensors))
     allocations = _categorised(conform("allocations", allocations), ops, edges)
     return {
         "allocations": allocations,
@@ -55,20 +31,54 @@ def to_tables(
     }
 
 
+def _with_devices(ops: pl.DataFrame, *tables: pl.DataFrame) -> list[pl.DataFrame]:
+    """Virtual devices share their task's allocator, so it is listed under the first of them."""
+    places = ops.select(pl.col("task", "placement").cast(pl.Categorical))
+    users = [
+        places[rows["op_id"]].with_columns(rows["allocator"].cast(pl.Categorical))
+        for rows in tables
+    ]
+    key = ["task", "allocator"]
+    allocator, placement = pl.col("allocator").cast(pl.String), pl.col("placement").cast(pl.String)
+    on_host = allocator.str.contains("(?i)cpu|host") & ~placement.str.contains("CPU:")
+    device = pl.when(on_host).then(pl.col("task").cast(pl.String) + "CPU:0").otherwise(placement)
+    homes = pl.concat(rows.unique() for rows in users).group_by(key).agg(placement.min())
+    homes = homes.select(*key, device=device.cast(pl.Categorical))
+    return [
+        rows.with_columns(user.join(homes, on=key, how="left", maintain_order="left")["device"])
+        for rows, user in zip(tables, users, strict=True)
+    ]
+
+
+def _read_by(edges: pl.DataFrame, tensors: pl.DataFrame) -> pl.Series:
+    """The buffer behind each edge's tensor."""
+
+    def port(op: str) -> pl.Expr:
+        return (pl.col(op).cast(pl.Int64) * 2**31 + pl.col("slot")).alias("port")
+
+    known = tensors.select(port("op_id"), "allocation").drop_nulls().unique("port")
+    found = edges.select(port("producer")).join(known, on="port", how="left", maintain_order="left")
+    return found["allocation"]
+
+
+def _with_turns(rows: pl.DataFrame, *key: str) -> pl.DataFrame:
+    """Number the rows of each group from 0, in their order. Most groups have just one."""
+    rows = rows.sort(*key, maintain_order=True)
+    place = pl.int_range(pl.len())
+    opens = pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in key)
+    return rows.with_columns(turn=place - (place * opens).cum_max())
+
+
 def _paired(records: pl.DataFrame) -> pl.DataFrame:
     """A free sits with the execution that allocated, and names only a size: pair them in turn."""
     signed = pl.col("alloc_bytes")
     key = ["op_id", "allocator", "device", "bytes", "turn"]
-    records = (
-        records.filter(signed != 0)
-        .sort("alloc_micros", maintain_order=True)
-        .with_row_index("order")
-        .with_columns(
-            bytes=signed.abs(),
-            time_ns=pl.col("alloc_micros") * 1000,
-            turn=pl.col("order").rank("ordinal").over("op_id", "allocator", "alloc_bytes"),
-        )
+    records = records.filter(signed != 0).with_columns(
+        order=pl.col("alloc_micros").rank("ordinal") - 1,
+        bytes=signed.abs(),
+        time_ns=pl.col("alloc_micros") * 1000,
     )
+    records = _with_turns(records.sort("order"), "op_id", "alloc_bytes", "allocator")
     made = records.filter(signed > 0).select(*key, alloc_ns="time_ns", alloc_order="order")
     freed = records.filter(signed < 0).select(*key, free_ns="time_ns", free_order="order")
     buffers = made.join(freed, on=key, how="full", coalesce=True).sort("alloc_order", "free_order")
@@ -112,31 +122,30 @@ def _with_baselines(
 
 def _linked(outputs: pl.DataFrame, allocations: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
     """Find each output's buffer: one that its op allocated, or one forwarded at its address."""
-    key = ["op_id", "allocator"]
+    key = ["op_id", "allocated_bytes", "allocator"]
     # Of an op's buffers, the outputs are those that last longest. Allocators round sizes up.
-    own = allocations.sort("free_order", descending=True, nulls_last=False).select(
-        *key, "bytes", allocation="id", turn=pl.int_range(pl.len()).over(*key, "bytes")
+    own = allocations.select(
+        "op_id", "allocator", "free_order", allocated_bytes="bytes", allocation="id"
     )
-    outputs = (
-        outputs.with_columns(
-            turn=pl.int_range(pl.len()).over(*key, "allocated_bytes"),
-            start_ns=ops["start_ns"].gather(outputs["op_id"]),
-        )
-        .join(
-            own.rename({"bytes": "allocated_bytes"}),
-            on=[*key, "allocated_bytes", "turn"],
-            how="left",
-        )
-        .sort("start_ns", "op_id", "slot")
-    )
+    own = _with_turns(own.sort("free_order", descending=True, nulls_last=False), *key)
+    makers = outputs.select(
+        *key[:2], pl.col("allocator").cast(pl.String), row=pl.int_range(pl.len())
+    ).filter(outputs["op_id"].is_in(own["op_id"].implode()))
+    made = _with_turns(makers, *key).join(own, on=[*key, "turn"]).sort("row")
+    places = outputs.select(
+        "device",
+        "address",
+        row=pl.int_range(pl.len()),
+        start_ns=ops["start_ns"].gather(outputs["op_id"]),
+        allocation=allocations["id"].clear(len(outputs)).scatter(made["row"], made["allocation"]),
+    ).sort("start_ns", maintain_order=True)
     earlier = pl.col("allocation").forward_fill().over("device", "address")
-    outputs = outputs.with_columns(
-        allocation=pl.when(pl.col("address") != 0).then(earlier).otherwise("allocation")
-    )
+    found = places.select(pl.when(pl.col("address") != 0).then(earlier).otherwise("allocation"))[
+        :, 0
+    ]
     # Addresses are reused, and a buffer that was already freed is not this output's.
-    freed_ns = allocations["free_ns"].gather(outputs["allocation"])
-    alive = (pl.col("start_ns") < freed_ns + 1000).fill_null(True)
-    return outputs.with_columns(allocation=pl.when(alive).then("allocation"))
+    freed = (places["start_ns"] >= allocations["free_ns"].gather(found) + 1000).fill_null(False)
+    return outputs.with_columns(allocation=found.set(freed, None)[places["row"].arg_sort()])
 
 
 def _grouped_by_address(

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import polars as pl
 
-from stepstats.formats import clock, columns
-from stepstats.formats.runmetadata import lanes
+from stepstats.formats import clock
+from stepstats.formats.runmetadata import labels, lanes
 from stepstats.messages import GraphDef
 from stepstats.trace import intervals, scopes, units
 from stepstats.trace.schema import conform, end_ns, is_device_work
@@ -17,87 +17,98 @@ _CALL = (
 
 
 def to_ops(executions: pl.DataFrame, devices: Sequence[str], warnings: list[str]) -> pl.DataFrame:
-    """The ops table, with each op's `record`, `task` and `inputs` (text) as further columns.
+    """The ops table, with each op's `record`, `task` and `arity` as further columns.
 
     `executions` is as in `Records`.
     """
-    lane_of_entry = pl.DataFrame(
+    on_host = pl.col("role").is_in(["executor", "host"])
+    on_cpu = pl.col("placement").str.contains("CPU:", literal=True)
+    entries = pl.DataFrame(
         [lanes.parse(name) for name in devices],
         schema=dict.fromkeys(("task", "placement", "role", "lane", "kind"), pl.String),
         orient="row",
-    )
-    rows = executions.hstack(lane_of_entry[executions["entry"]])
-    rows = _named(_counted_once(clock.possible(rows, warnings), warnings))
-    on_host = pl.col("role").is_in(["executor", "host"])
-    on_cpu = pl.col("placement").str.contains("CPU:", literal=True)
-    thread = pl.when(pl.col("thread_id") != 0).then(pl.format("thread {}", "thread_id"))
-    rows = scopes.with_scopes(rows).with_columns(
+    ).with_columns(
         # An accelerator's executor records are its launches, which take the host's time.
         device=pl.when(on_host & ~on_cpu).then(pl.col("task") + "CPU:0").otherwise("placement"),
-        lane=pl.when(on_host).then(pl.coalesce("thread_name", thread)).otherwise("lane"),
-        kind=pl.when(pl.col("op") == "RecvTensor")
-        .then(pl.lit("transfer"))
-        .when(on_host)
-        .then(pl.lit("op"))
-        .otherwise(pl.coalesce("kind", _stream_kind())),
+        kind=pl.when(on_host).then(pl.lit("op")).otherwise("kind"),
     )
-    ops = conform("ops", rows).hstack(rows.select("record", "task", "inputs"))
+    rows = clock.possible(executions, warnings)
+    rows = rows.hstack(entries[rows["entry"]])
+    if (entries["role"] != "executor").any() or rows["op"].has_nulls():
+        rows = _named(_counted_once(rows, warnings))
+        rows = rows.with_columns(kind=pl.coalesce("kind", _stream_kind()))
+    if (rows["thread_id"] != 0).any() or rows["thread_name"].count():
+        thread = pl.when(pl.col("thread_id") != 0).then(pl.format("thread {}", "thread_id"))
+        rows = rows.with_columns(
+            lane=pl.when(on_host).then(pl.coalesce("thread_name", thread)).otherwise("lane")
+        )
+    if (transfers := rows["op"] == "RecvTensor").any():
+        rows = rows.with_columns(rows["kind"].set(transfers, "transfer"))
+    ops = conform("ops", scopes.with_scopes(rows)).hstack(rows.select("record", "task", "arity"))
     return ops.with_columns(parent=_parents(ops))
 
 
-def to_edges(ops: pl.DataFrame, graphs: Iterable[GraphDef]) -> pl.DataFrame:
-    """Join each input in a label to the execution that made it: the latest one to have ended."""
-    senders, constants = _unlabelled(graphs)
-    inputs = (
-        pl.col("node").replace_strict(constants, default=pl.col("inputs"))
-        if constants
-        else "inputs"
+def with_op_ids(rows: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
+    """Replace `record` by `op_id`, leaving out the rows of records that did not become ops."""
+    rows = rows.with_columns(pl.col("record").cast(pl.UInt32))
+    count = 1 + max(table.select(pl.col("record").max()).item() or 0 for table in (rows, ops))
+    op_of_record = ops["id"].clear(count).scatter(ops["record"], ops["id"])
+    return (
+        rows.with_columns(op_id=op_of_record.gather(rows["record"]))
+        .drop("record")
+        .drop_nulls("op_id")
     )
-    consumers = ops.select("start_ns", inputs=inputs, consumer="id").filter(pl.col("inputs") != "")
-    name = pl.col("input").str.strip_chars()
-    parsed = (
-        columns.flatten(
-            consumers.select(pl.col("inputs").unique()).with_columns(
-                input=pl.col("inputs").str.split(",")
-            ),
-            "input",
+
+
+def to_edges(ops: pl.DataFrame, inputs: pl.DataFrame, graphs: Iterable[GraphDef]) -> pl.DataFrame:
+    """Join each of `inputs` (as in `Records`) to the execution that made it."""
+    nodes = ops.select("id", key=labels.key(pl.col("node")), time_ns=end_ns)
+    uses = with_op_ids(inputs, ops)
+    senders, controls = _unlabelled(graphs)
+    if len(controls):
+        constants = nodes.select(op_id="id", owner="key")
+        constants = constants.filter(~pl.col("op_id").is_in(uses["op_id"].implode()))
+        unlisted = constants.join(controls, on="owner", maintain_order="left_right")
+        uses = pl.concat([uses, unlisted.select(uses.columns)])
+    if len(senders):
+        uses = uses.join(
+            senders, left_on="key", right_on="owner", how="left", maintain_order="left"
         )
-        .with_columns(control=name.str.starts_with("^"), input=name.str.strip_prefix("^"))
-        .with_columns(name.replace(senders))
-        .select(
-            "inputs",
-            "control",
-            node=name.str.replace(r":\d+$", ""),
-            slot=pl.when(~pl.col("control")).then(
-                name.str.extract(r":(\d+)$").cast(pl.Int64, strict=False).fill_null(0)
-            ),
+        uses = uses.with_columns(
+            key=pl.coalesce("key_right", "key"),
+            slot=pl.when(~pl.col("control")).then(pl.coalesce("slot_right", "slot")),
         )
-    )
-    uses = consumers.join(parsed, on="inputs", maintain_order="left_right").drop("inputs")
-    producers = ops.select("id", "node", time_ns=end_ns).filter(ops["kind"] == "op")
-    edges = uses.with_columns(producer=_latest(uses, producers))
+    producer = _latest(uses["key"], uses["op_id"], ops, nodes.filter(ops["kind"] == "op"))
+    edges = uses.select("slot", "control", producer=producer, consumer="op_id")
     return conform("edges", edges.filter(pl.col("producer") != pl.col("consumer")))
 
 
-def _unlabelled(graphs: Iterable[GraphDef]) -> tuple[dict[str, str], dict[str, str]]:
+def _unlabelled(graphs: Iterable[GraphDef]) -> tuple[pl.DataFrame, pl.DataFrame]:
     """What only graphs tell: the tensor at the other end of each Recv, since neither end has a
-    record, and the control inputs of each constant, which its label leaves out."""
-    sent, received, constants = {}, {}, {}
+    record, and the control inputs of each constant, which its label leaves out.
+
+    Each is a table of inputs, with the key of the Recv or the constant as `owner`.
+    """
+    sent, received, controls = {}, {}, set()
     for node in (node for graph in graphs for node in graph.node):
         if node.op in ("_Send", "_HostSend") and node.input:
             sent[node.attr["tensor_name"].s] = node.input[0]
         elif node.op in ("_Recv", "_HostRecv"):
             received[node.name] = node.attr["tensor_name"].s
-        elif node.op == "Const" and node.input:
-            constants[node.name] = ", ".join(node.input)
-    return {name: sent[tensor] for name, tensor in received.items() if tensor in sent}, constants
+        elif node.op == "Const":
+            controls.update((node.name, name) for name in node.input)
+
+    def table(pairs: list[tuple[str, str]]) -> pl.DataFrame:
+        rows = pl.DataFrame(pairs, {"owner": pl.String, "input": pl.String}, orient="row")
+        return labels.parsed(rows.with_columns(owner=labels.key(pl.col("owner"))))
+
+    senders = [(name, sent[tensor]) for name, tensor in received.items() if tensor in sent]
+    return table(senders), table(sorted(controls))
 
 
 def _counted_once(rows: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
     role = pl.col("role")
     roles = set(rows["role"].unique())
-    if roles <= {"executor"}:
-        return rows
     if unclassified := len(rows.filter(role == "unclassified")):
         warnings.append(f"set aside {units.count(unclassified, 'GPU event')} of no known stream")
     # The host's own lane repeats the executor's records.
@@ -114,13 +125,8 @@ def _counted_once(rows: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
 
 
 def _named(rows: pl.DataFrame) -> pl.DataFrame:
-    """Split names and labels. The label's op is the one that ran, whatever the node is called."""
-    node, label = pl.col("node"), pl.col("label")
-    call = label.str.extract_groups(r"^.*? = (?<op>[^(]*)\((?<inputs>.*)\)$").struct
-    labels = rows.select(label.unique()).with_columns(call.unnest())
-    rows = rows.join(labels, on="label", how="left", maintain_order="left")
-    if (rows["role"] == "executor").all() and not rows["op"].has_nulls():
-        return rows
+    """Fill in `op` where no label gave it. A label's op is the one that ran, and comes first."""
+    node = pl.col("node")
     # Kernels and host events are named "node:Op", perhaps followed by "#id=…#" or "@@kernel".
     plain = node.str.replace(r"#id=.*#|@@.*", "")
     typed = pl.when(pl.col("role") != "executor").then(
@@ -128,12 +134,7 @@ def _named(rows: pl.DataFrame) -> pl.DataFrame:
     )
     return rows.with_columns(
         node=pl.coalesce(typed.struct[0], plain),
-        op=pl.coalesce(
-            "op",
-            typed.struct[1],
-            pl.when(label.str.starts_with(plain + ":")).then(label.str.extract(r":(\w+)")),
-            plain,
-        ),
+        op=pl.coalesce("op", typed.struct[1], plain),
     )
 
 
@@ -163,7 +164,8 @@ def _parents(ops: pl.DataFrame) -> pl.Series:
 
     # Elsewhere ops overlap by chance, and only a call can enclose another op.
     loose = host.filter(pl.col("lane").is_null())
-    calls = loose.filter(pl.col("op").str.contains(_CALL))
+    types = loose["op"].unique()
+    calls = loose.filter(pl.col("op").is_in(types.filter(types.str.contains(_CALL)).implode()))
     if len(calls):
         parent.scatter(calls["id"], calls["id"].gather(intervals.nest(calls, ["task"])))
         bodies = loose.join(calls, on="id", how="anti").with_columns(time_ns="start_ns")
@@ -171,19 +173,27 @@ def _parents(ops: pl.DataFrame) -> pl.Series:
 
     kernels = ops.filter(is_device_work)
     if len(kernels):
-        parent.scatter(kernels["id"], _latest(kernels, host.with_columns(time_ns="start_ns")))
+        node_key = labels.key(pl.col("node"))
+        launches = host.select("id", key=node_key, time_ns="start_ns")
+        launch = _latest(kernels.select(node_key).to_series(), kernels["id"], ops, launches)
+        parent.scatter(kernels["id"], launch)
     return parent
 
 
-def _latest(users: pl.DataFrame, executions: pl.DataFrame) -> pl.Series:
-    """For each user, the `id` of its `node`'s last execution with a `time_ns` before its start."""
+def _latest(keys: pl.Series, users: pl.Series, ops: pl.DataFrame, runs: pl.DataFrame) -> pl.Series:
+    """For each key, the `id` of the last of its `runs` with a `time_ns` before its user starts."""
     # A node that ran once needs no matching by time, so clocks that disagree do no harm.
-    time_ns = pl.when(pl.col("node").is_unique()).then(-1).otherwise("time_ns")
-    candidates = executions.select("id", "node", start_ns=time_ns).sort("start_ns")
-    return (
-        users.select("node", "start_ns")
-        .with_row_index("row")
-        .sort("start_ns")
-        .join_asof(candidates, on="start_ns", by="node", check_sortedness=False)
-        .sort("row")["id"]
+    repeats = runs["key"].is_duplicated()
+    once = runs.select("key", "id").filter(~repeats)
+    found = keys.to_frame("key").join(once, on="key", how="left", maintain_order="left")["id"]
+    if not repeats.any():
+        return found
+    rows = found.is_null().arg_true()
+    in_loops = pl.DataFrame(
+        {"row": rows, "key": keys[rows], "time_ns": ops["start_ns"][users[rows]]}
     )
+    in_loops = in_loops.sort("time_ns").join_asof(
+        runs.filter(repeats).sort("time_ns"), on="time_ns", by="key", check_sortedness=False
+    )
+    in_loops = in_loops.sort("row")
+    return found.scatter(in_loops["row"], in_loops["id"])

@@ -1,14 +1,13 @@
 """RunMetadata to Trace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from stepstats.formats import tensorflow_flops
+from stepstats.formats import tensorflow_flops, wire
 from stepstats.formats.runmetadata import buffers, details, encodings, executions, records
 from stepstats.formats.source import Source
-from stepstats.messages import GraphDef
-from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
+from stepstats.messages import GraphDef, RunMetadata
 from stepstats.trace.model import Trace, concat, make_trace, with_key
 
 FORMAT = "RunMetadata"
@@ -18,38 +17,45 @@ recognises = encodings.recognises
 
 def read(source: Source) -> Trace:
     warnings: list[str] = []
-    # Each payload is let go as soon as it is parsed: it can be hundreds of megabytes.
-    frames = map(RunMetadataFrame.FromString, encodings.payloads(source, warnings))
-    return concat([_from_frame(frame, warnings) for frame in frames])
+    # No payload stays referenced from here: each can be hundreds of megabytes.
+    payloads = list(encodings.payloads(source, warnings))[::-1]
+    return concat([from_payload(payloads.pop(), warnings) for _ in range(len(payloads))])
 
 
-def from_payload(payload: bytes) -> Trace:
-    """The trace in one binary RunMetadata."""
-    return _from_frame(RunMetadataFrame.FromString(payload), [])
-
-
-def _from_frame(frame: RunMetadataFrame, warnings: list[str]) -> Trace:
-    stored = details.Stored(frame.details)
+def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
+    """The trace in one binary RunMetadata. Each large thing is let go as soon as it has served."""
+    stored = details.Stored(b"".join(_fields(payload, encodings.DETAILS_FIELD)))
     warnings = [*warnings, *stored.warnings]
-    decoded = records.decode(frame.step_stats)
+    decoded = records.decode(payload)
+    graphs = (
+        [] if stored.has_tables else _fields(payload, RunMetadata.PARTITION_GRAPHS_FIELD_NUMBER)
+    )
+    del payload
     if stored.has_tables:
         return make_trace(FORMAT, warnings, **stored.tables(decoded.executions))
 
     ops = executions.to_ops(decoded.executions, decoded.devices, warnings)
-    edges = executions.to_edges(ops, _graphs_with(frame, b"Send", b"Recv", b"^"))
-    op_of_record = ops.select("record", op_id="id")
-    memory, outputs = (
-        rows.join(op_of_record, on="record", maintain_order="left")
-        for rows in (decoded.memory, decoded.outputs)
-    )
+    edges = executions.to_edges(ops, decoded.inputs, _graphs_with(graphs, b"Send", b"Recv", b"^"))
+    memory, outputs = (executions.with_op_ids(r, ops) for r in (decoded.memory, decoded.outputs))
+    del decoded
     tables = buffers.to_tables(ops, edges, memory, outputs)
-    ops = tensorflow_flops.with_flops(ops, edges, tables["tensors"], _graphs_with(frame, b"Einsum"))
+    del edges, memory, outputs
+    # The labels give every op's inputs, but only those with a formula are worth their shapes.
+    edges = tables["edges"].filter(
+        tensorflow_flops.has_formula(ops).gather(tables["edges"]["consumer"])
+    )
+    ops = tensorflow_flops.with_flops(
+        ops, edges, tables["tensors"], _graphs_with(graphs, b"Einsum")
+    )
     trace = make_trace(FORMAT, warnings, ops=ops, **tables)
     return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))
 
 
-def _graphs_with(frame: RunMetadataFrame, *words: bytes) -> Iterator[GraphDef]:
+def _fields(payload: bytes, number: int) -> list[bytes]:
+    spans = wire.spans(payload, 0, len(payload))
+    return [payload[start:end] for tag, start, end in spans if tag == number << 3 | 2]
+
+
+def _graphs_with(graphs: list[bytes], *words: bytes) -> Iterator[GraphDef]:
     """Graphs are slow to walk, so those that cannot matter are not parsed."""
-    for graph in frame.partition_graphs:
-        if any(word in graph for word in words):
-            yield GraphDef.FromString(graph)
+    return (GraphDef.FromString(graph) for graph in graphs if any(w in graph for w in words))

@@ -1,16 +1,19 @@
 """The NodeExecStats of a RunMetadata, as flat columns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import polars as pl
 
-from stepstats.formats import columns
-from stepstats.formats.runmetadata import dtypes
-from stepstats.messages import NodeExecStats
-from stepstats.messages._schema.frame_pb2 import StepStatsFrame
+from stepstats.formats import columns, wire
+from stepstats.formats.runmetadata import dtypes, labels
+from stepstats.messages import TensorShapeProto
+from stepstats.messages._schema.frame_pb2 import RecordFrame, RecordsFrame
 
-# Decoding gives every field its own column. Small batches keep the unused ones small.
-BATCH_RECORDS = 20_000
+# Only a batch at a time is held with its labels and nested columns.
+BATCH_BYTES = 4 << 20
+_FIELD_1 = 1 << 3 | 2
+_THREAD = ["entry", "thread_id"]
 
 
 @dataclass
@@ -18,35 +21,66 @@ class Records:
     """`record` is a position among all node_stats; `entry` is a position in `devices`."""
 
     devices: list[str]
-    # record, entry, node, label, start_ns, duration_ns, thread_id, thread_name
+    # record, entry, node, op, arity, start_ns, duration_ns, thread_id, thread_name
     executions: pl.DataFrame
+    # record, key, slot, control: see labels.py
+    inputs: pl.DataFrame
     # record, allocator, in_use_bytes, allocation_records
     memory: pl.DataFrame
     # record, slot, dtype, shape, bytes, allocated_bytes, allocator, address
     outputs: pl.DataFrame
 
 
-def decode(step_stats: StepStatsFrame) -> Records:
-    parts = [_flat(columns.decode(NodeExecStats, []), 0, 0, {})]
+def decode(payload: bytes) -> Records:
+    """The records of a binary RunMetadata. Parsing it whole would take several times its size."""
+    devices: list[str] = []
+    thread_names: list[tuple[int, int, str]] = []
+    parts = [_flat(columns.decode(RecordFrame, []), 0, 0)]
     count = 0
-    for entry, device in enumerate(step_stats.dev_stats):
-        for start in range(0, len(device.node_stats), BATCH_RECORDS):
-            batch = columns.decode(NodeExecStats, device.node_stats[start : start + BATCH_RECORDS])
-            parts.append(_flat(batch, count, entry, dict(device.thread_names)))
+    for entry, (start, end) in enumerate(_entries(payload)):
+        devices.append("")
+        for chunk in _chunks(payload, start, end):
+            fields = columns.decode(RecordsFrame, [chunk])
+            devices[entry] = fields["device"].item() or devices[entry]
+            names = columns.flatten(fields.select("thread_names"), "thread_names")
+            thread_names += [(entry, *pair) for pair in names.iter_rows()]
+            batch = columns.flatten(fields.select("node_stats"), "node_stats")
+            parts.append(_flat(batch, count, entry))
             count += len(batch)
-    tables = (pl.concat(table, rechunk=True) for table in zip(*parts, strict=True))
-    return Records([device.device for device in step_stats.dev_stats], *tables)
+    executions, *others = (pl.concat(table) for table in zip(*parts, strict=True))
+    schema = {"entry": pl.Int32(), "thread_id": pl.UInt32(), "thread_name": pl.String()}
+    names = pl.DataFrame(thread_names, schema, orient="row").unique(_THREAD, keep="last")
+    named = executions.select(_THREAD).join(names, on=_THREAD, how="left", maintain_order="left")
+    return Records(devices, executions.with_columns(named["thread_name"]), *others)
 
 
-def _flat(
-    batch: pl.DataFrame, first_record: int, entry: int, thread_names: dict[int, str]
-) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
+def _entries(payload: bytes) -> Iterator[tuple[int, int]]:
+    """Where each DeviceStepStats is: in field 1 of field 1."""
+    for tag, start, end in wire.spans(payload, 0, len(payload)):
+        if tag == _FIELD_1:
+            inner = wire.spans(payload, start, end)
+            yield from ((first, last) for tag, first, last in inner if tag == _FIELD_1)
+
+
+def _chunks(payload: bytes, start: int, end: int) -> Iterator[bytes]:
+    """A message cut between its fields, so that each piece is a message too."""
+    if end - start > BATCH_BYTES:
+        for _, _, after in wire.spans(payload, start, end):
+            if after - start > BATCH_BYTES:
+                yield payload[start:after]
+                start = after
+    yield payload[start:end]
+
+
+def _flat(batch: pl.DataFrame, first_record: int, entry: int) -> tuple[pl.DataFrame, ...]:
     def time_ns(name: str) -> pl.Expr:
         # Micros often round to zero, but stream and transfer records have nothing else.
         nanos, micros = pl.col(f"{name}_nanos"), pl.col(f"{name}_micros")
         return pl.when(nanos != 0).then(nanos).otherwise(micros * 1000)
 
-    batch = batch.with_columns(record=pl.int_range(first_record, first_record + len(batch)))
+    batch = batch.with_columns(
+        record=pl.int_range(first_record, first_record + len(batch), dtype=pl.UInt32)
+    )
     end_rel_ns = time_ns("all_end_rel")
     executions = batch.select(
         "record",
@@ -56,28 +90,34 @@ def _flat(
         start_ns=time_ns("all_start"),
         duration_ns=pl.when(end_rel_ns != 0).then(end_rel_ns).otherwise(time_ns("op_end_rel")),
         thread_id="thread_id",
-        thread_name=pl.col("thread_id").replace_strict(
-            thread_names, default=None, return_dtype=pl.String
-        ),
     )
     memory = columns.flatten(batch.select("record", "memory"), "memory").select(
         "record",
         "allocation_records",
-        allocator="allocator_name",
+        allocator=pl.col("allocator_name").cast(pl.Categorical),
         in_use_bytes="allocator_bytes_in_use",
     )
     tensor = pl.col("tensor_description").struct
-    shape, buffer = tensor["shape"].struct, tensor["allocation_description"].struct
+    buffer = tensor["allocation_description"].struct
     outputs = columns.flatten(batch.select("record", "output"), "output").select(
         "record",
         "slot",
         dtype=tensor["dtype"].replace_strict(dtypes.NAMES, default=None, return_dtype=pl.String),
-        shape=pl.when(~shape["unknown_rank"]).then(
-            shape["dim"].list.eval(pl.element().struct["size"])
-        ),
+        shape=tensor["shape"],
         bytes=buffer["requested_bytes"],
         allocated_bytes=pl.max_horizontal(buffer["requested_bytes"], buffer["allocated_bytes"]),
-        allocator=buffer["allocator_name"],
+        allocator=buffer["allocator_name"].cast(pl.Categorical),
         address=buffer["ptr"],
     )
-    return executions, memory, outputs
+    return *labels.split(executions), memory, _with_shapes(outputs)
+
+
+def _with_shapes(outputs: pl.DataFrame) -> pl.DataFrame:
+    encoded = outputs["shape"].drop_nulls().unique()
+    sizes = pl.col("dim").list.eval(pl.element().struct["size"])
+    shapes = columns.decode(TensorShapeProto, encoded.to_list())
+    shapes = shapes.select(pl.when(~pl.col("unknown_rank")).then(sizes)).to_series()
+    places = outputs["shape"].replace_strict(
+        encoded, range(len(encoded)), default=None, return_dtype=pl.UInt32
+    )
+    return outputs.with_columns(shape=shapes.gather(places))

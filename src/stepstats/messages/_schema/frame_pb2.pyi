@@ -134,3 +134,224 @@ class RunMetadataFrame(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__session_metadata) -> _WhichOneofReturnType__session_metadata | None: ...
 
 Global___RunMetadataFrame: _TypeAlias = RunMetadataFrame  # noqa: Y015
+
+@_typing.final
+class RecordFrame(_message.Message):
+    """NodeExecStats with only the fields that the tables need. Shapes repeat, so they stay as bytes
+    and each is decoded once.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Memory(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Record(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            ALLOC_MICROS_FIELD_NUMBER: _builtins.int
+            ALLOC_BYTES_FIELD_NUMBER: _builtins.int
+            alloc_micros: _builtins.int
+            alloc_bytes: _builtins.int
+            def __init__(
+                self,
+                *,
+                alloc_micros: _builtins.int = ...,
+                alloc_bytes: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["alloc_bytes", b"alloc_bytes", "alloc_micros", b"alloc_micros"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        ALLOCATOR_NAME_FIELD_NUMBER: _builtins.int
+        ALLOCATOR_BYTES_IN_USE_FIELD_NUMBER: _builtins.int
+        ALLOCATION_RECORDS_FIELD_NUMBER: _builtins.int
+        allocator_name: _builtins.str
+        allocator_bytes_in_use: _builtins.int
+        @_builtins.property
+        def allocation_records(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecordFrame.Memory.Record]: ...
+        def __init__(
+            self,
+            *,
+            allocator_name: _builtins.str = ...,
+            allocator_bytes_in_use: _builtins.int = ...,
+            allocation_records: _abc.Iterable[Global___RecordFrame.Memory.Record] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_records", b"allocation_records", "allocator_bytes_in_use", b"allocator_bytes_in_use", "allocator_name", b"allocator_name"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Output(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Buffer(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            REQUESTED_BYTES_FIELD_NUMBER: _builtins.int
+            ALLOCATED_BYTES_FIELD_NUMBER: _builtins.int
+            ALLOCATOR_NAME_FIELD_NUMBER: _builtins.int
+            PTR_FIELD_NUMBER: _builtins.int
+            requested_bytes: _builtins.int
+            allocated_bytes: _builtins.int
+            allocator_name: _builtins.str
+            ptr: _builtins.int
+            def __init__(
+                self,
+                *,
+                requested_bytes: _builtins.int = ...,
+                allocated_bytes: _builtins.int = ...,
+                allocator_name: _builtins.str = ...,
+                ptr: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated_bytes", b"allocated_bytes", "allocator_name", b"allocator_name", "ptr", b"ptr", "requested_bytes", b"requested_bytes"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        @_typing.final
+        class Tensor(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            DTYPE_FIELD_NUMBER: _builtins.int
+            SHAPE_FIELD_NUMBER: _builtins.int
+            ALLOCATION_DESCRIPTION_FIELD_NUMBER: _builtins.int
+            dtype: _builtins.int
+            shape: _builtins.bytes
+            @_builtins.property
+            def allocation_description(self) -> Global___RecordFrame.Output.Buffer: ...
+            def __init__(
+                self,
+                *,
+                dtype: _builtins.int = ...,
+                shape: _builtins.bytes | None = ...,
+                allocation_description: Global___RecordFrame.Output.Buffer | None = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _typing.Literal["_shape", b"_shape", "allocation_description", b"allocation_description", "shape", b"shape"]  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["_shape", b"_shape", "allocation_description", b"allocation_description", "dtype", b"dtype", "shape", b"shape"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            _WhichOneofReturnType__shape: _TypeAlias = _typing.Literal["shape"]  # noqa: Y015
+            _WhichOneofArgType__shape: _TypeAlias = _typing.Literal["_shape", b"_shape"]  # noqa: Y015
+            def WhichOneof(self, oneof_group: _WhichOneofArgType__shape) -> _WhichOneofReturnType__shape | None: ...
+
+        SLOT_FIELD_NUMBER: _builtins.int
+        TENSOR_DESCRIPTION_FIELD_NUMBER: _builtins.int
+        slot: _builtins.int
+        @_builtins.property
+        def tensor_description(self) -> Global___RecordFrame.Output.Tensor: ...
+        def __init__(
+            self,
+            *,
+            slot: _builtins.int = ...,
+            tensor_description: Global___RecordFrame.Output.Tensor | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["tensor_description", b"tensor_description"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "tensor_description", b"tensor_description"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NODE_NAME_FIELD_NUMBER: _builtins.int
+    ALL_START_MICROS_FIELD_NUMBER: _builtins.int
+    OP_END_REL_MICROS_FIELD_NUMBER: _builtins.int
+    ALL_END_REL_MICROS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    TIMELINE_LABEL_FIELD_NUMBER: _builtins.int
+    THREAD_ID_FIELD_NUMBER: _builtins.int
+    ALL_START_NANOS_FIELD_NUMBER: _builtins.int
+    OP_END_REL_NANOS_FIELD_NUMBER: _builtins.int
+    ALL_END_REL_NANOS_FIELD_NUMBER: _builtins.int
+    node_name: _builtins.str
+    all_start_micros: _builtins.int
+    op_end_rel_micros: _builtins.int
+    all_end_rel_micros: _builtins.int
+    timeline_label: _builtins.str
+    thread_id: _builtins.int
+    all_start_nanos: _builtins.int
+    op_end_rel_nanos: _builtins.int
+    all_end_rel_nanos: _builtins.int
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecordFrame.Memory]: ...
+    @_builtins.property
+    def output(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecordFrame.Output]: ...
+    def __init__(
+        self,
+        *,
+        node_name: _builtins.str = ...,
+        all_start_micros: _builtins.int = ...,
+        op_end_rel_micros: _builtins.int = ...,
+        all_end_rel_micros: _builtins.int = ...,
+        memory: _abc.Iterable[Global___RecordFrame.Memory] | None = ...,
+        output: _abc.Iterable[Global___RecordFrame.Output] | None = ...,
+        timeline_label: _builtins.str = ...,
+        thread_id: _builtins.int = ...,
+        all_start_nanos: _builtins.int = ...,
+        op_end_rel_nanos: _builtins.int = ...,
+        all_end_rel_nanos: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_end_rel_micros", b"all_end_rel_micros", "all_end_rel_nanos", b"all_end_rel_nanos", "all_start_micros", b"all_start_micros", "all_start_nanos", b"all_start_nanos", "memory", b"memory", "node_name", b"node_name", "op_end_rel_micros", b"op_end_rel_micros", "op_end_rel_nanos", b"op_end_rel_nanos", "output", b"output", "thread_id", b"thread_id", "timeline_label", b"timeline_label"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordFrame: _TypeAlias = RecordFrame  # noqa: Y015
+
+@_typing.final
+class RecordsFrame(_message.Message):
+    """Any run of a DeviceStepStats' fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ThreadName(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    NODE_STATS_FIELD_NUMBER: _builtins.int
+    THREAD_NAMES_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    @_builtins.property
+    def node_stats(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecordFrame]: ...
+    @_builtins.property
+    def thread_names(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecordsFrame.ThreadName]: ...
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        node_stats: _abc.Iterable[Global___RecordFrame] | None = ...,
+        thread_names: _abc.Iterable[Global___RecordsFrame.ThreadName] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "node_stats", b"node_stats", "thread_names", b"thread_names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordsFrame: _TypeAlias = RecordsFrame  # noqa: Y015

@@ -191,7 +191,7 @@ def _outputs(program: Program) -> pl.DataFrame:
 
 def _nodes(program: Program, outputs: pl.DataFrame) -> pl.DataFrame:
     """All that a node's executions have in common."""
-    names = ["node", "op", "kernel", "placement", "line", "category", "inputs"]
+    names = ["node", "op", "kernel", "placement", "line", "category"]
     nodes = pl.DataFrame(
         [
             (
@@ -201,12 +201,12 @@ def _nodes(program: Program, outputs: pl.DataFrame) -> pl.DataFrame:
                 n.placement,
                 n.line,
                 n.category,
-                "," * (len(n.inputs) - 1),
+                len(n.inputs),
                 n.call,
             )
             for n in program.nodes
         ],
-        schema={**dict.fromkeys(names, Text), "call": Int},
+        schema={**dict.fromkeys(names, Text), "arity": Int, "call": Int},
         orient="row",
     ).with_columns(row=pl.int_range(pl.len()))
     edges = pl.DataFrame(
@@ -218,7 +218,7 @@ def _nodes(program: Program, outputs: pl.DataFrame) -> pl.DataFrame:
         input_shapes=pl.lit(None, Text), flops=pl.lit(None, Int), moved_bytes=pl.lit(None, Int)
     )
     nodes = with_flops(nodes, edges, outputs.rename({"row": "op_id"}), [program.equations])
-    return scopes.with_scopes(nodes.drop("inputs"))
+    return scopes.with_scopes(nodes.drop("arity"))
 
 
 def _ops(
