@@ -22,13 +22,8 @@ class Folder:
         self.path = path.absolute()
         if path.exists() and not path.is_dir():
             raise StepstatsError(f"{path}: is a file, and a recording is a folder")
-        # Other ranks are writing here too, so each minds only its own files.
-        rank, world_size = rank_and_world_size()
-        self._stale = set(output.step_files(self.path, rank))
-        if rank == 0:
-            others = (output.step_files(self.path, other) for other in range(world_size))
-            self._stale |= set(output.step_files(self.path)).difference(*others)
-        if self._stale and not overwrite:
+        self._stale = set(output.step_files(self.path))
+        if _ours(self._stale) and not overwrite:
             raise StepstatsError(
                 f"{path}: already holds a recording; pass --force (overwrite=True) to replace it"
             )
@@ -40,8 +35,16 @@ class Folder:
     def save(self, payload: bytes, step: int, rank: int) -> Path:
         path = self.path / output.step_file_name(step, rank)
         output.write_atomically(path, payload)
-        # The old recording goes only once there is a new one.
-        for stale in self._stale - {path}:
+        # The old recording goes only once there is a new one. By now the rank is known for sure.
+        for stale in _ours(self._stale) - {path}:
             stale.unlink(missing_ok=True)
         self._stale.clear()
         return path
+
+
+def _ours(files: set[Path]) -> set[Path]:
+    """Other ranks write here too, so each minds its own files. Rank 0 also minds the ownerless."""
+    rank, world_size = rank_and_world_size()
+    numbers = {file: file.stem.rpartition("-")[2] for file in files}
+    owners = {file: int(number) for file, number in numbers.items() if number.isdecimal()}
+    return {file for file, owner in owners.items() if (owner if owner < world_size else 0) == rank}

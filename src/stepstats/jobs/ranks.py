@@ -1,0 +1,128 @@
+"""`ranks` of a folder that is too large to load: a digest of each file, and those merged."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from stepstats.analysis.rank_digest import Digest, digest, merged
+from stepstats.analysis.ranks import Ranks, compare
+from stepstats.errors import StepstatsError
+from stepstats.formats import folders, load
+from stepstats.formats.source import NotATraceError, Source, UnreadableError
+from stepstats.jobs.files import map_files
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import STEP_KEY, TABLES
+
+MAX_FILE_WARNINGS = 20
+
+
+class _File(NamedTuple):
+    digest: Digest
+    format: str
+    warnings: tuple[str, ...]
+    # What `folders.arranged` knows a copy by, and the fuller of two formats.
+    ops_hash: int | None
+    allocations_hash: int
+    allocations: int
+
+
+def ranks(
+    path_or_trace: str | os.PathLike[str] | Trace,
+    *,
+    scheduler: str | None = None,
+    step: int | None = None,
+) -> Ranks:
+    """Each rank's time and memory, the stragglers that the others wait for, and what they did.
+
+    Files are read in local processes, or by the workers of the Dask `scheduler` at an address.
+    """
+    if isinstance(path_or_trace, Trace):
+        if scheduler is not None:
+            raise StepstatsError("a scheduler reads files, so give it a path and not a Trace")
+        job, warnings = digest(path_or_trace), list(path_or_trace.warnings)
+    else:
+        job, warnings = _digest_of(Path(path_or_trace), scheduler)
+    steps = job.steps["step"]
+    if step is not None and step not in steps:
+        raise StepstatsError(
+            f"there is no step {step}: the steps run from {steps.min()!s} to {steps.max()!s}"
+        )
+    return compare(job, warnings, step)
+
+
+def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:
+    # A cluster's workers have a working folder of their own.
+    path = path if scheduler is None else path.absolute()
+    paths = load.files_in(path) if path.is_dir() else [path] if path.is_file() else []
+    results = map_files(_reduced, paths, scheduler) if paths else {}
+
+    def result_of(source: Source) -> tuple[Path, _File]:
+        result = results.get(source.path, NotATraceError(f"{source.path}: written too late"))
+        if isinstance(result, StepstatsError):
+            raise result
+        return source.path, result
+
+    warnings: list[str] = []
+    files = dict(load.read_each(path, result_of, warnings))
+    outlines = folders.arranged({path: _outline(file) for path, file in files.items()}, warnings)
+    own = list(dict.fromkeys(warning for path in outlines for warning in files[path].warnings))
+    if more := len(own[MAX_FILE_WARNINGS:]):
+        own[MAX_FILE_WARNINGS:] = [f"and {more:,} more warnings about single files"]
+
+    digests = []
+    taken: dict[int, set[int]] = {}
+    for kept, outline in outlines.items():
+        tables = files[kept].digest
+        keys = outline.steps.select(STEP_KEY).rows()
+        if not outline.steps["rank"].equals(tables.steps["rank"]):
+            rank = pl.lit(keys[0][0], pl.Int64)
+            tables = Digest._make(rows.with_columns(rank=rank) for rows in tables)
+        if shift := _shift(keys, taken):
+            tables = Digest._make(rows.with_columns(pl.col("step") + shift) for rows in tables)
+        digests.append(tables)
+    return merged(digests), [*own, *warnings]
+
+
+def _reduced(path: Path) -> _File:
+    """This is what runs on a worker."""
+    if not path.exists():
+        raise UnreadableError(f"{path}: a worker cannot find it; all must see the same folder")
+    trace = load.read(load.open_source(path))
+    ops = trace.ops.select("start_ns", "duration_ns", "lane")
+    sizes = trace.allocations.select("alloc_ns", "bytes")
+    ops_hash, sizes_hash = (int(rows.hash_rows().sum()) % 2**63 for rows in (ops, sizes))
+    return _File(
+        digest(trace),
+        trace.format,
+        trace.warnings,
+        ops_hash if len(ops) else None,
+        sizes_hash,
+        len(sizes),
+    )
+
+
+def _outline(file: _File) -> Trace:
+    """A trace with no content, which `folders.arranged` treats as it would the file's own."""
+    tables = dict.fromkeys(TABLES, pl.DataFrame())
+    tables["steps"] = file.digest.steps.select(list(TABLES["steps"]))
+    tables["ops"] = pl.DataFrame(
+        {"start_ns": [file.ops_hash], "duration_ns": [file.allocations_hash], "lane": [""]}
+    ).drop_nulls()
+    # A constant column takes no room, however long it is.
+    tables["allocations"] = pl.select(
+        alloc_ns=pl.repeat(file.allocations_hash, file.allocations), bytes=0
+    )
+    return Trace(format=file.format, warnings=(), **tables)
+
+
+def _shift(keys: list[tuple[int, int]], taken: dict[int, set[int]]) -> int:
+    """As in `load`, steps that would collide move up to follow. Notes where they end up."""
+    shift = 0
+    if any(step in taken.get(rank, ()) for rank, step in keys):
+        last = max(max(taken[rank]) for rank in {rank for rank, _ in keys} & taken.keys())
+        shift = last + 1 - min(step for _, step in keys)
+    for rank, step in keys:
+        taken.setdefault(rank, set()).add(step + shift)
+    return shift

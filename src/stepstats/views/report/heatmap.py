@@ -1,0 +1,40 @@
+"""The overview's map of ranks by steps."""
+
+from typing import Any
+
+from stepstats.analysis.rank_digest import digest
+from stepstats.analysis.ranks import compare
+from stepstats.trace import units
+from stepstats.trace.model import Trace
+from stepstats.views import ranks as view
+
+MAX_STEPS = 64
+
+
+def of(trace: Trace) -> dict[str, Any] | None:
+    if trace.steps["rank"].n_unique() < 2:
+        return None
+    answer = compare(digest(trace))
+    excess = {row["rank"]: row["excess"] for row in answer["ranks"]}
+    return {
+        "steps": answer["steps"][:MAX_STEPS],
+        "omitted_steps": len(answer["steps"][MAX_STEPS:]),
+        "ranks": [
+            {
+                "rank": row["rank"],
+                "waiting_by_step_ns": row["waiting_by_step_ns"][:MAX_STEPS],
+                "compute_by_step_ns": row["compute_by_step_ns"][:MAX_STEPS],
+            }
+            for row in answer["ranks"]
+        ],
+        "has_waiting": bool(answer["matched_steps"]),
+        "stragglers": answer["stragglers"],
+        "verdict": view.verdict(answer),
+        "causes": [
+            f"Rank {rank} takes {units.duration(part['time_ns'])}, where "
+            f"{units.duration(part['typical_ns'])} is typical: {view.label(part)}"
+            for rank in answer["stragglers"][: view.EXPLAINED]
+            for part in excess[rank][:2]
+        ],
+        "warnings": answer["warnings"],
+    }
