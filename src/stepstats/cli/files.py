@@ -42,7 +42,13 @@ def report(
 
 def convert(
     trace: TracePath,
-    to: Annotated[str, typer.Option(help="pb, pbtxt, json or delimited.")],
+    to: Annotated[
+        str,
+        typer.Option(
+            help="chrome (for Perfetto), pprof, tensorboard or parquet; or RunMetadata as pb, "
+            "pbtxt, json or delimited."
+        ),
+    ],
     out: Out,
     step: Step = None,
     rank: Rank = None,

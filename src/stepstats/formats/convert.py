@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import folders, load, output, tensorboard
+from stepstats.formats import chrome, folders, load, output, parquet, pprof, tensorboard
 from stepstats.formats.onnx.matching import Model
 from stepstats.formats.runmetadata import details, encodings, write
 from stepstats.formats.runmetadata import read as runmetadata
@@ -22,6 +22,9 @@ _ENCODERS: dict[str, Callable[[bytes], bytes]] = {
     "json": lambda payload: encodings.as_json(RunMetadata.FromString(payload)),
     "delimited": encodings.as_delimited,
 }
+_FILE_EXPORTS = {"chrome": chrome.to_json, "pprof": pprof.to_profile}
+_FOLDER_EXPORTS = {"tensorboard": tensorboard.to_files, "parquet": parquet.to_files}
+_TARGETS = (*_ENCODERS, *_FILE_EXPORTS, *_FOLDER_EXPORTS)
 
 
 class Converted(TypedDict):
@@ -49,35 +52,25 @@ def convert(
     """Write `trace` to `out`. Given a path to RunMetadata, every TensorFlow field is kept.
 
     Several messages make `out` a folder with a file for each, except as a delimited stream.
+    `chrome` and `pprof` are one file, and `tensorboard` and `parquet` a folder.
     """
-    if to not in _ENCODERS:
-        raise StepstatsError(f"cannot convert to {to!r}: choose from {', '.join(_ENCODERS)}")
+    if to not in _TARGETS:
+        raise StepstatsError(f"cannot convert to {to!r}: choose from {', '.join(_TARGETS)}")
     out = Path(out)
     output.refuse_to_overwrite(out, overwrite)
+    if isinstance(trace, Trace) and model is not None:
+        raise StepstatsError("a model goes with a path: pass it to load instead")
     warnings: list[str] = []
-    messages = _selected(_messages(trace, model, warnings), step, rank)
-    if to in ("pbtxt", "json") and any(message.has_details for message in messages):
-        warnings.append(
-            f"{to} holds TensorFlow's fields only: source lines, categories, FLOPs, ranks and "
-            "step numbers are left out (pb and delimited keep them)"
-        )
-    contents = [_ENCODERS[to](message.payload) for message in messages]
-    stale: set[Path] = set()
-    if to == "delimited" or len(messages) == 1:
-        if out.is_dir():
-            raise StepstatsError(f"{out}: is a folder, and the result is one file; name a file")
-        files = {out: b"".join(contents)}
+    if to in _ENCODERS:
+        messages = _selected(_messages(trace, model, warnings), step, rank)
+        files, earlier = _as_messages(messages, out, to, warnings)
     else:
-        if out.exists() and not out.is_dir():
-            raise StepstatsError(
-                f"{out}: is a file, and the result is a folder of {len(messages)}; name a "
-                "folder, or choose one with --step and --rank"
-            )
-        names = (output.step_file_name(m.steps[0], m.rank, to) for m in messages)
-        files = {out / name: content for name, content in zip(names, contents, strict=True)}
-        stale = set(output.step_files(out, suffix=to)) - set(files)
-        if stale and not isinstance(trace, Trace) and _overlap(Path(trace), out):
-            raise StepstatsError(f"{out}: writing here would delete part of the input")
+        loaded = trace if isinstance(trace, Trace) else load.load(trace, model=model)
+        warnings += loaded.warnings
+        files, earlier = _as_export(loaded.select(step=step, rank=rank), out, to)
+    stale = set(earlier) - set(files)
+    if stale and not isinstance(trace, Trace) and _overlap(Path(trace), stale):
+        raise StepstatsError(f"{out}: writing here would delete part of the input")
     for path, content in files.items():
         output.write_atomically(path, content)
     # An earlier result goes only once the new one is whole.
@@ -86,10 +79,51 @@ def convert(
     return {"files": [str(path) for path in files], "warnings": list(dict.fromkeys(warnings))}
 
 
-def _overlap(source: Path, out: Path) -> bool:
-    """Whether files directly in the folder `out` are read as part of `source`."""
-    source, out = source.resolve(), out.resolve()
-    return out.is_relative_to(source) or source.parent == out
+def _as_export(trace: Trace, out: Path, to: str) -> tuple[dict[Path, bytes], list[Path]]:
+    """The files to write, and those that an earlier result left."""
+    if to in _FILE_EXPORTS:
+        _refuse_folder(out)
+        return {out: _FILE_EXPORTS[to](trace)}, []
+    if out.exists() and not out.is_dir():
+        raise StepstatsError(f"{out}: is a file, and the result is a folder; name a folder")
+    earlier = out.glob(tensorboard.EVENT_FILE.format("[0-9]*")) if to == "tensorboard" else []
+    files = _FOLDER_EXPORTS[to](trace)
+    return {out / name: content for name, content in files.items()}, list(earlier)
+
+
+def _as_messages(
+    messages: list[_Message], out: Path, to: str, warnings: list[str]
+) -> tuple[dict[Path, bytes], list[Path]]:
+    """The files to write, and those that an earlier result left."""
+    if to in ("pbtxt", "json") and any(message.has_details for message in messages):
+        warnings.append(
+            f"{to} holds TensorFlow's fields only: source lines, categories, FLOPs, ranks and "
+            "step numbers are left out (pb and delimited keep them)"
+        )
+    contents = [_ENCODERS[to](message.payload) for message in messages]
+    if to == "delimited" or len(messages) == 1:
+        _refuse_folder(out)
+        return {out: b"".join(contents)}, []
+    if out.exists() and not out.is_dir():
+        raise StepstatsError(
+            f"{out}: is a file, and the result is a folder of {len(messages)}; name a "
+            "folder, or choose one with --step and --rank"
+        )
+    names = (output.step_file_name(m.steps[0], m.rank, to) for m in messages)
+    files = {out / name: content for name, content in zip(names, contents, strict=True)}
+    return files, output.step_files(out, suffix=to)
+
+
+def _refuse_folder(out: Path) -> None:
+    if out.is_dir():
+        raise StepstatsError(f"{out}: is a folder, and the result is one file; name a file")
+
+
+def _overlap(source: Path, files: set[Path]) -> bool:
+    """Whether `source` includes any of `files`, or lies beside one."""
+    source = source.resolve()
+    homes = {file.parent.resolve() for file in files}
+    return any(home.is_relative_to(source) or source.parent == home for home in homes)
 
 
 def _messages(
@@ -98,8 +132,6 @@ def _messages(
     warnings: list[str],
 ) -> list[_Message]:
     if isinstance(trace, Trace):
-        if model is not None:
-            raise StepstatsError("a model goes with a path: pass it to load instead")
         return _from_trace(trace)
     messages = []
     taken: dict[int, set[int]] = {}

@@ -12,7 +12,7 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import folders, json_events, snapshot, tensorboard, timeline
+from stepstats.formats import chrome, folders, json_events, snapshot, tensorboard, timeline
 from stepstats.formats.kineto import read as kineto
 from stepstats.formats.onnx import read as onnx
 from stepstats.formats.onnx.graph import graph_of, parse_model
@@ -40,7 +40,8 @@ class Reader(Protocol):
     def read(self, source: Source) -> Trace: ...
 
 
-READERS: list[Reader] = [tensorboard, xspace, snapshot, runmetadata, kineto, onnx, timeline]
+# Our own export comes first: the names in it can look like the signs of other formats.
+READERS: list[Reader] = [chrome, tensorboard, xspace, snapshot, runmetadata, kineto, onnx, timeline]
 
 
 def load(

@@ -1,5 +1,6 @@
 """TensorBoard event files to and from Trace. Each run metadata in one is a step."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -96,15 +97,18 @@ def _run_metadata(event: Event, plugin_tags: set[bytes]) -> Iterator[bytes]:
 
 def to_files(trace: Trace) -> dict[str, bytes]:
     """A run per rank: its graph, and a tagged run metadata for each step."""
-    files = {}
+    files, now = {}, time.time()
     opts = ExecutorOpts(record_timeline=True)
     for rank in trace.steps["rank"].unique().sort():
         run = trace.select(rank=rank)
-        events = [Event(file_version="brain.Event:2"), Event(graph_def=_graph(run, rank))]
+        events = [
+            Event(wall_time=now, file_version="brain.Event:2"),
+            Event(wall_time=now, graph_def=_graph(run, rank)),
+        ]
         for step in run.steps["step"]:
             payload = write.to_payload(run.select(step=step), opts)
             tagged = TaggedRunMetadata(tag=f"step {step}", run_metadata=payload)
-            events.append(Event(step=step, tagged_run_metadata=tagged))
+            events.append(Event(wall_time=now, step=step, tagged_run_metadata=tagged))
         files[EVENT_FILE.format(rank)] = b"".join(
             tfrecord.record(event.SerializeToString()) for event in events
         )

@@ -1,0 +1,8 @@
+# Generated from pprof.proto by `make messages`. Do not edit.
+from google.protobuf.internal import builder as _builder
+
+from stepstats.messages._schema import POOL as _POOL
+
+DESCRIPTOR = _POOL.AddSerializedFile(b'\n&stepstats/messages/_schema/pprof.proto\x12\x0fstepstats.pprof"\xb8\x02\n\x07Profile\x12;\n\x0bsample_type\x18\x01 \x03(\x0b2\x1a.stepstats.pprof.ValueTypeR\nsampleType\x12/\n\x06sample\x18\x02 \x03(\x0b2\x17.stepstats.pprof.SampleR\x06sample\x125\n\x08location\x18\x04 \x03(\x0b2\x19.stepstats.pprof.LocationR\x08location\x125\n\x08function\x18\x05 \x03(\x0b2\x19.stepstats.pprof.FunctionR\x08function\x12!\n\x0cstring_table\x18\x06 \x03(\tR\x0bstringTable\x12.\n\x13default_sample_type\x18\x0e \x01(\x03R\x11defaultSampleType"3\n\tValueType\x12\x12\n\x04type\x18\x01 \x01(\x03R\x04type\x12\x12\n\x04unit\x18\x02 \x01(\x03R\x04unit"m\n\x06Sample\x12\x1f\n\x0blocation_id\x18\x01 \x03(\x04R\nlocationId\x12\x14\n\x05value\x18\x02 \x03(\x03R\x05value\x12,\n\x05label\x18\x03 \x03(\x0b2\x16.stepstats.pprof.LabelR\x05label"+\n\x05Label\x12\x10\n\x03key\x18\x01 \x01(\x03R\x03key\x12\x10\n\x03str\x18\x02 \x01(\x03R\x03str"E\n\x08Location\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12)\n\x04line\x18\x04 \x03(\x0b2\x15.stepstats.pprof.LineR\x04line";\n\x04Line\x12\x1f\n\x0bfunction_id\x18\x01 \x01(\x04R\nfunctionId\x12\x12\n\x04line\x18\x02 \x01(\x03R\x04line"J\n\x08Function\x12\x0e\n\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n\x04name\x18\x02 \x01(\x03R\x04name\x12\x1a\n\x08filename\x18\x04 \x01(\x03R\x08filenameb\x06proto3')
+_builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, globals())
