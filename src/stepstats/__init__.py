@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stepstats.analysis.fit import fit as fit
     from stepstats.analysis.memory import memory as memory
     from stepstats.analysis.path import path as path
+    from stepstats.analysis.query import query as query
     from stepstats.analysis.summary import summary as summary
     from stepstats.analysis.top import top as top
     from stepstats.analysis.whatif import whatif as whatif
@@ -40,6 +41,7 @@ _HOMES = {
     "fit": "analysis.fit",
     "whatif": "analysis.whatif",
     "path": "analysis.path",
+    "query": "analysis.query",
 }
 __all__ = list(_HOMES)
 
@@ -49,7 +51,14 @@ def __getattr__(name: str) -> Any:
         return import_module("stepstats.messages")
     if name not in _HOMES:
         raise AttributeError(f"module 'stepstats' has no attribute {name!r}")
-    return getattr(import_module(f"stepstats.{_HOMES[name]}"), name)
+    value = getattr(import_module(f"stepstats.{_HOMES[name]}"), name)
+    layer, _, module = _HOMES[name].partition(".")
+    if layer == "analysis":
+        from stepstats.views.notebook import displayed
+
+        # Each analysis has a view of the same name, which a notebook draws its answers with.
+        value = displayed(value, view=module)
+    return globals().setdefault(name, value)
 
 
 def __dir__() -> list[str]:

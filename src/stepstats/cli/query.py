@@ -1,0 +1,27 @@
+"""`stepstats query`."""
+
+from typing import Annotated
+
+import typer
+
+import stepstats
+from stepstats.cli.common import AsJson, Model, Rank, Step, TracePath, deliver
+
+
+def query(
+    trace: TracePath,
+    sql: Annotated[
+        str,
+        typer.Argument(
+            metavar="SQL",
+            help="Over steps, ops, allocations, tensors, edges, allocators and failures.",
+        ),
+    ],
+    step: Step = None,
+    rank: Rank = None,
+    model: Model = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ask the trace's tables a question in SQL."""
+    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    deliver(stepstats.query(loaded, sql), "query", as_json)
