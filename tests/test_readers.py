@@ -15,6 +15,7 @@ from stepstats.formats.load import READERS
 
 TRACES = FIXTURES / "traces"
 FORMATS = {
+    "chrome.json": "stepstats Chrome export",
     "kineto.json": "Kineto",
     "onnxruntime.json": "onnxruntime",
     "runmetadata.pb": "RunMetadata",

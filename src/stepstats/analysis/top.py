@@ -8,10 +8,9 @@ from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import is_device_work, is_host
+from stepstats.trace.scopes import LAST_SEGMENT, module_or_phase
 
 GROUPINGS = ("op", "node", "module", "phase", "line", "kernel")
-# Taking this off a module's name gives the module above it.
-LAST_SEGMENT = r"[./]*[^./]*$"
 
 NOT_RECORDED = {
     "module": "the trace names no modules; `stepstats record` does, as does PyTorch's profiler "
@@ -64,6 +63,8 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
         raise StepstatsError(f"cannot group by {by!r}: choose from {', '.join(GROUPINGS)}")
     if limit < 0:
         raise StepstatsError("the limit cannot be negative")
+    if trace.ops.is_empty():
+        return _without_ops(trace, by)
     costs = op_costs(trace)
     rows = grouped(trace, costs, by)
     total = _finished(
@@ -85,6 +86,20 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
             *trace.warnings,
             *([NOT_RECORDED[by]] if unrecorded and by in NOT_RECORDED else []),
         ],
+    }
+
+
+def _without_ops(trace: Trace, by: str) -> Top:
+    total = dict.fromkeys(Row.__annotations__) | {"name": "total", "count": 0}
+    return {
+        "by": by,
+        "steps": trace.steps["step"].n_unique(),
+        "rows": [],
+        "omitted_rows": 0,
+        "total": cast(Row, total),
+        "flops_coverage": None,
+        "inferred": [],
+        "warnings": [*trace.warnings, "the trace has memory and no ops; see `stepstats memory`"],
     }
 
 
@@ -134,12 +149,7 @@ def op_costs(trace: Trace) -> pl.DataFrame:
 
 
 def module_names(ops: pl.DataFrame) -> pl.Series:
-    """Each op's module. Work outside any goes by its phase, in brackets."""
-    outside = pl.col("phase").replace_strict(
-        {phase: f"({phase})" for phase in ("optimizer", "data", "communication")},
-        default="(no module)",
-    )
-    return ops.select(pl.coalesce("module", outside)).to_series()
+    return ops.select(module_or_phase).to_series()
 
 
 def grouped(trace: Trace, costs: pl.DataFrame, by: str) -> pl.DataFrame:

@@ -9,8 +9,7 @@ from stepstats.formats import columns
 from stepstats.messages._schema.pprof_pb2 import Profile
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import is_device_work, is_host
-
-_LAST_SEGMENT = r"[./]*[^./]*$"
+from stepstats.trace.scopes import LAST_SEGMENT, module_or_phase
 
 
 def to_profile(trace: Trace) -> bytes:
@@ -71,12 +70,8 @@ def _costs(trace: Trace) -> tuple[pl.DataFrame, dict[str, str]]:
         .group_by(id="op_id")
         .agg(pl.col("bytes").sum().alias(allocated))
     )
-    outside = pl.col("phase").replace_strict(
-        {phase: f"({phase})" for phase in ("optimizer", "data", "communication")},
-        default="(no module)",
-    )
     costs = ops.join(sizes, on="id", how="left", maintain_order="left").with_columns(
-        module=pl.coalesce("module", outside),
+        module=module_or_phase,
         op=pl.col("op").fill_null("(no op)"),
         phase=pl.col("phase").fill_null("(no phase)"),
         device=pl.col("duration_ns") * is_device_work,
@@ -104,6 +99,6 @@ def _frames(samples: pl.DataFrame) -> pl.DataFrame:
         samples.select("sample", name="module"),
     ]
     while len(levels[-1]):
-        above = levels[-1].with_columns(pl.col("name").str.replace(_LAST_SEGMENT, ""))
+        above = levels[-1].with_columns(pl.col("name").str.replace(LAST_SEGMENT, ""))
         levels.append(above.filter(pl.col("name") != ""))
     return pl.concat(levels, how="diagonal")

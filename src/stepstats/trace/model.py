@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from html import escape
 
 import polars as pl
 
@@ -36,6 +37,23 @@ class Trace:
         return (
             f"<Trace of {self.steps['step'].n_unique()} steps, {len(self.ops)} ops and "
             f"{len(self.allocations)} allocations, from {self.format}>"
+        )
+
+    def _repr_html_(self) -> str:
+        """For a notebook: what there is to ask about. It runs no analysis, so is always quick."""
+        left = 'style="text-align:left"'
+        tables = "".join(
+            f"<tr><th {left}>{name}</th><td>{len(rows):,}</td><td {left}>"
+            f"{', '.join(c.name for c in rows if c.null_count() < len(c))}</td></tr>"
+            for name, rows in tables_of(self).items()
+        )
+        warnings = [f"Warning: {warning}" for warning in self.warnings[:10]]
+        if len(self.warnings) > len(warnings):
+            warnings.append("… and more in the trace's warnings.")
+        return (
+            f"<p><b>{escape(repr(self)[1:-1])}</b></p><table><tr><th {left}>Table</th><th>Rows</th>"
+            f"<th {left}>Columns with values</th></tr>{tables}</table>"
+            + "".join(f"<p><code>{escape(warning)}</code></p>" for warning in warnings)
         )
 
     def select(self, *, step: int | None = None, rank: int | None = None) -> "Trace":
@@ -158,7 +176,13 @@ def _self_ns(ops: pl.DataFrame) -> pl.Series:
         start_ns=pl.max_horizontal(start, start.gather("parent")),
         end_ns=pl.min_horizontal(end, end.gather("parent")),
     ).filter(ops.select(is_host & pl.col("parent").is_not_null()).to_series())
-    covered = intervals.union_ns(inner, ["parent"])
+    inner = inner.filter(pl.col("end_ns") > start).sort("parent", "start_ns")
+    # Most children follow one another, and then their lengths just add up.
+    parent = pl.col("parent")
+    clashes = (parent == parent.shift()) & (start < pl.col("end_ns").shift())
+    overlap = parent.is_in(inner.filter(clashes)["parent"].implode())
+    apart = pl.concat([inner.filter(~overlap), intervals.merged(inner.filter(overlap), ["parent"])])
+    covered = apart.group_by("parent").agg(union_ns=(pl.col("end_ns") - start).sum())
     zeros = pl.zeros(len(ops), pl.Int64, eager=True)
     return (ops["duration_ns"] - zeros.scatter(covered["parent"], covered["union_ns"])).alias(
         "self_ns"

@@ -19,6 +19,17 @@ _JAX_ADDED = re.compile(
     r"|shard_map|custom_(jvp|vjp)_call|[^/]*->[^/]*)(?![^/])"
 )
 
+# Taking this off a module's name gives the module above it.
+LAST_SEGMENT = r"[./]*[^./]*$"
+# An op's module. Work outside any goes by its phase, in brackets.
+module_or_phase = pl.coalesce(
+    "module",
+    pl.col("phase").replace_strict(
+        {phase: f"({phase})" for phase in ("optimizer", "data", "communication")},
+        default="(no module)",
+    ),
+)
+
 
 def _without_prefixes(node: pl.Expr) -> pl.Expr:
     return node.str.replace(_WRAPPERS, "").str.replace(f"^(.*?/)??{_BACKWARD}/", "")

@@ -30,6 +30,8 @@ def report(failure: Failure) -> list[str]:
         lines.append(f"  Remaining {len(holders) - listed} nodes with {rest}")
 
     lines += ["", headline(failure)]
+    if failure["op"] is None and failure["message"]:
+        lines.append(failure["message"].splitlines()[0][:300])
     if held_bytes is not None:
         shares = [
             f"{g['name']} {units.size(g['bytes'])}" for g in failure["by_category"] if g["name"]

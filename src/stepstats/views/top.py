@@ -3,14 +3,18 @@
 import re
 from collections.abc import Callable, Iterator
 
-from stepstats.analysis.top import LAST_SEGMENT, Row, Top
+from stepstats.analysis.top import Row, Top
 from stepstats.trace import units
+from stepstats.trace.scopes import LAST_SEGMENT
 from stepstats.views.kernels import told_apart
 from stepstats.views.text import Screen
 
 
 def show(screen: Screen, answer: Top) -> None:
     total, by = answer["total"], answer["by"]
+    if total["self_ns"] is None:
+        screen.say("No ops were recorded.")
+        return
     on_device = total["device_ns"] is not None
     times = f"{units.duration(total['self_ns'] or 0)} on the host"
     if on_device:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from stepstats.formats import columns, wire
@@ -85,12 +86,14 @@ def _flat(batch: pl.DataFrame, first_record: int, entry: int) -> tuple[pl.DataFr
     executions = batch.select(
         "record",
         entry=pl.lit(entry, pl.Int32),
-        node="node_name",
+        node=pl.concat_str("node_name", pl.lit("")),
         label="timeline_label",
         start_ns=time_ns("all_start"),
         duration_ns=pl.when(end_rel_ns != 0).then(end_rel_ns).otherwise(time_ns("op_end_rel")),
         thread_id="thread_id",
     )
+    # Both this and the concatenation copy. A column still in the decoder's buffers keeps them all.
+    executions = executions[np.arange(len(executions))]
     memory = columns.flatten(batch.select("record", "memory"), "memory").select(
         "record",
         "allocation_records",

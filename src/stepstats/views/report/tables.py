@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 
 from stepstats.analysis import top
-from stepstats.trace import intervals
+from stepstats.trace import intervals, scopes
 from stepstats.trace.model import Trace
 from stepstats.views.kernels import short_kernel_name
 
@@ -31,7 +31,7 @@ def modules(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> list[dict[
         )
         rows = sums if rows is None else rows.join(sums, on="name", maintain_order="left")
     assert rows is not None
-    parent = pl.col("name").str.replace(top.LAST_SEGMENT, "")
+    parent = pl.col("name").str.replace(scopes.LAST_SEGMENT, "")
     return _capped(rows, MAX_MODULES, "modules", thinned).with_columns(parent=parent).to_dicts()
 
 
