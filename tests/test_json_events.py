@@ -77,6 +77,15 @@ def test_a_cut_file_gives_every_whole_event(tmp_path, seed):
     assert events.warnings == ["the file ends early; every whole event was read"]
 
 
+@pytest.mark.parametrize("ending", [",]}", " ,\n ]\n}\n", ',], "a": 1}', "],}", ",],\n}", ", {}]}"])
+def test_a_trailing_comma_loses_nothing(tmp_path, ending):
+    for count in range(1, 20):
+        content = document(random.Random(count), count)
+        listed = json.dumps(json.loads(content)["traceEvents"], indent=count % 3 or None)
+        ids, events = read(tmp_path, f'{{"traceEvents": {listed[:-1]}{ending}'.encode())
+        assert (ids, events.warnings) == (list(range(count)), [])
+
+
 def test_a_cut_gzip_file_gives_its_start(tmp_path):
     packed = gzip.compress(document(random.Random(0), 2000))
     ids, events = read(tmp_path, packed[: len(packed) // 2])
@@ -88,6 +97,17 @@ def test_a_cut_gzip_file_gives_its_start(tmp_path):
 def test_deep_nesting_is_refused(tmp_path):
     with pytest.raises(StepstatsError, match="nested past the limit"):
         read(tmp_path, b'[{"ph": "X", "args": ' + b"[" * 100_000)
+
+
+@pytest.mark.parametrize("name", ["[" * 600, "]" * 600, '"]' * 600, "\\"])
+def test_the_depth_limit_is_exact_whatever_strings_hold(tmp_path, name):
+    def nested(depth):
+        inner = "[" * (depth - 1) + "]" * (depth - 1)
+        return f'[{{"ph": "X", "id": 7, "name": {json.dumps(name)}, "args": {inner}}}]'.encode()
+
+    assert read(tmp_path, nested(json_events.MAX_DEPTH))[0] == [7]
+    with pytest.raises(StepstatsError, match="nested past the limit"):
+        read(tmp_path, nested(json_events.MAX_DEPTH + 1))
 
 
 def test_timestamps_keep_their_nanoseconds():

@@ -10,12 +10,13 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from stepstats.formats.source import Source
 from stepstats.trace import units
 
-BATCH_BYTES = 4 << 20
+BATCH_BYTES = 1 << 20
 MAX_EVENT_BYTES = 16 << 20
 MAX_METADATA_BYTES = 64 << 20
 # Levels of objects and lists in one event, itself included.
@@ -31,7 +32,11 @@ _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _GAP = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 _UNFINISHED_GAP = re.compile(rb"\}\s*,\s*\{?\s*\Z")
 _PHASE = re.compile(rb'"ph"\s*:')
-_LIST_END = re.compile(rb'(?:\}|\A)\s*,?\s*\](?=\s*(?:,\s*"[^"]*"\s*:|\}?\s*\Z))')
+# Writers that put a comma after every item leave one here, or cover it with an empty object.
+_LIST_END = re.compile(
+    rb"(?:\}|\A)\s*(?:,\s*(?:\{\s*\}\s*)?)?\]"
+    rb'(?=\s*(?:,\s*"[^"]*"\s*:|(?:(?:,\s*)?\}\s*)?\Z))'
+)
 _ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
@@ -125,7 +130,7 @@ class Events(Generic[E]):
         if self._ended or not gaps:
             return []
         offset = max(len(text) - 8192, 0)
-        batch = b"[%b]" % bytes(text[: offset + gaps[-1].start() + 1])
+        batch = b"".join((b"[", memoryview(text)[: offset + gaps[-1].start() + 1], b"]"))
         try:
             events: list[E] = self._many.decode(batch)
         except ValueError:
@@ -202,12 +207,13 @@ def _check_depth(valid_json: bytes, limit: int) -> None:
         return
     if b"\\" in valid_json:
         valid_json = valid_json.replace(b"\\\\", b"").replace(b'\\"', b"")
-    structure = valid_json.translate(_ONE_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(structure.split(b'"')[::2])
-    for _ in range(limit):
-        if not (brackets := brackets.replace(b"[]", b"")):
-            return
-    raise RecursionError
+    structure = np.frombuffer(valid_json.translate(_ONE_BRACKET, _NOT_STRUCTURE), np.int8)
+    brackets = np.flatnonzero(structure != ord('"'))
+    # After an odd number of quotes, a bracket is part of a string.
+    in_string = (brackets - np.arange(len(brackets))) & 1
+    opens = structure[brackets[in_string == 0]] == ord("[")
+    if (2 * opens - 1).cumsum().max(initial=0) > limit:
+        raise RecursionError
 
 
 def _is_truncated(error: ValueError) -> bool:

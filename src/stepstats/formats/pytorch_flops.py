@@ -142,19 +142,19 @@ FORMULAS: dict[str, Formula] = {
 def with_flops(ops: pl.DataFrame) -> pl.DataFrame:
     """Add `flops` and `moved_bytes`. Of nested ops with a formula, the outermost has them."""
     key = ["op", "input_shapes", "input_types", "input_values"]
+    counted = ops.select("id", *key).filter(pl.col("op").is_in(list(FORMULAS)))
     # A model has few distinct calls, however many ops it runs.
-    calls = ops.select(key).filter(pl.col("op").is_in(list(FORMULAS))).unique()
+    calls = counted.select(key).unique()
     costs = pl.DataFrame(
         [_cost(*call) for call in calls.iter_rows()],
         schema={"flops": pl.Int64, "moved_bytes": pl.Int64},
         orient="row",
     )
-    found = ops.select(key).join(
-        calls.hstack(costs), on=key, how="left", nulls_equal=True, maintain_order="left"
-    )
-    nested = intervals.has_ancestor(ops["parent"], found["flops"].is_not_null())
+    found = counted.join(calls.hstack(costs), on=key, nulls_equal=True).drop_nulls("flops")
+    has_flops = pl.repeat(False, len(ops), eager=True).scatter(found["id"], True)
+    found = found.filter(~intervals.has_ancestor(ops["parent"], has_flops).gather(found["id"]))
     return ops.hstack(
-        found.select(pl.when(~nested).then(name).alias(name) for name in costs.columns)
+        [found[name].clear(len(ops)).scatter(found["id"], found[name]) for name in costs.columns]
     )
 
 

@@ -3,6 +3,7 @@
 The recorder and the reader of PyTorch's own files both come through here, so they agree.
 """
 
+import numpy as np
 import polars as pl
 
 from stepstats.formats import pytorch_flops
@@ -47,6 +48,27 @@ _KINDS = {
 }
 # Ops that only reserve memory. The op around one is what the memory is for.
 _RESERVES = r"^aten::(new_)?(empty|zeros|resize)(_like|_strided|_as_|_)?$"
+_DISPATCHED = r"^\w+::[\w.]+$"
+_COMPILED = r"^(CompiledFunction(Backward)?$|## Call CompiledFxGraph)"
+_IS_NODE = pl.col("op").str.contains(_DISPATCHED) | pl.col("op").str.contains(_COMPILED)
+# What an op's name and kind say about it. These are columns while `to_ops` works.
+_NAME_TRAITS = {
+    "is_node": _IS_NODE,
+    "wraps_backward": pl.col("op").str.starts_with(BACKWARD_PREFIX),
+    "named_backward": pl.col("op").str.contains(r"^\w+Backward\d*$|^torch::autograd::"),
+    "stores_gradient": pl.col("op").str.ends_with("AccumulateGrad"),
+    "communicates": pl.col("op").str.contains(r"^(gloo:|nccl:|c10d::|record_param_comms)"),
+    "loads_data": pl.col("op").str.starts_with("enumerate(DataLoader)"),
+    "optimizes": pl.col("op").str.starts_with("Optimizer."),
+}
+_KIND_TRAITS = {
+    "on_host": is_host,
+    "is_device_work": is_device_work,
+    "is_op": pl.col("kind").is_in(["op", "range"]),
+    "is_call": pl.col("kind").is_in(["launch", "sync"]),
+}
+_PHASES = pl.Enum(["forward", "backward", "optimizer", "data", "communication", "other"])
+_on_host = pl.col("on_host")
 
 
 def kind(category: pl.Expr, name: pl.Expr) -> pl.Expr:
@@ -83,69 +105,79 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     when each ran. Backward ops get those of their forward op instead.
     """
     ops = events.with_columns(id=pl.int_range(pl.len()))
+    ops = ops.hstack(_by_distinct(ops["op"], **_NAME_TRAITS))
+    ops = ops.hstack(_by_distinct(ops["kind"], **_KIND_TRAITS))
     ops = ops.with_columns(parent=_parents(ops))
     # Work on a device is part of the step that launched it, however late it runs.
     ops = ops.with_columns(
-        step=pl.when(~is_host).then(pl.col("step").gather("parent")).fill_null(pl.col("step"))
+        step=pl.when(~_on_host).then(pl.col("step").gather("parent")).fill_null(pl.col("step"))
     )
     backward_root = intervals.nearest(ops["parent"], ops.select(_is_backward_root(ops))[:, 0])
     forward = _forward_ops(ops)
     ops = ops.with_columns(
         _in_forward(ops, name, backward_root, forward) for name in ("module", "line")
     )
-    ops = ops.with_columns(
-        phase=_phases(ops, backward_root, forward), placement=_placements(ops), forward=forward
-    )
-    return pytorch_flops.with_flops(ops.with_columns(node=_node_names(ops)))
+    node = intervals.outermost(ops["parent"], ops["on_host"] & ops["is_node"])
+    phase = _phases(ops, backward_root, forward, node)
+    ops = ops.with_columns(phase=phase, placement=_placements(ops, node), forward=forward)
+    ops = ops.with_columns(node=_node_names(ops)).drop(*_NAME_TRAITS, *_KIND_TRAITS)
+    return pytorch_flops.with_flops(ops)
 
 
 def allocating_ops(ops: pl.DataFrame, op_id: pl.Series) -> pl.Series:
     """From the innermost op around an allocation to the one that it is for: addmm, not empty."""
-    wants = ops.select(~pl.col("op").str.contains(_RESERVES) & (pl.col("kind") == "op"))[:, 0]
+    reserves = _by_distinct(ops["op"], reserves=pl.col("op").str.contains(_RESERVES))[:, 0]
+    wants = ~reserves & (ops["kind"] == "op")
     return intervals.nearest(ops["parent"], wants).gather(op_id).fill_null(op_id)
 
 
 def dataflow_nodes(ops: pl.DataFrame) -> pl.Series:
     """For each op, the outermost dispatcher op or compiled region that it is part of, or null."""
-    op = pl.col("op")
-    dispatched = op.str.contains(r"^\w+::[\w.]+$")
-    compiled = op.str.contains(r"^(CompiledFunction(Backward)?$|## Call CompiledFxGraph)")
-    return intervals.outermost(ops["parent"], ops.select(is_host & (dispatched | compiled))[:, 0])
+    is_node = _by_distinct(ops["op"], is_node=_IS_NODE)[:, 0]
+    return intervals.outermost(ops["parent"], ops.select(is_host)[:, 0] & is_node)
+
+
+def _numbered(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """The distinct texts, and each row's place among them."""
+    distinct = texts.unique().drop_nulls()
+    return distinct, texts.cast(pl.Enum(distinct)).to_physical()
+
+
+def _by_distinct(texts: pl.Series, **columns: pl.Expr) -> pl.DataFrame:
+    """Columns that depend on `texts` alone, worked out once for each distinct text."""
+    distinct, places = _numbered(texts)
+    return pl.DataFrame(c.gather(places) for c in distinct.to_frame().select(**columns))
 
 
 def _parents(ops: pl.DataFrame) -> pl.Series:
-    host = ops.select("id", "lane", "start_ns", "duration_ns").filter(ops.select(is_host)[:, 0])
+    host = ops.select("id", "start_ns", "duration_ns", lane=_numbered(ops["lane"])[1])
+    host = host.filter(ops["on_host"])
     nested = host["id"].gather(intervals.nest(host, ["lane"]))
-    parent = pl.repeat(None, len(ops), dtype=pl.Int64, eager=True).scatter(host["id"], nested)
+    parent = _spread(nested, host["id"], len(ops))
 
-    is_call = pl.col("kind").is_in(["launch", "sync"])
-    is_op = pl.col("kind").is_in(["op", "range"])
+    def filled(parent: pl.Series, rows: pl.Series, key: str, among: str) -> pl.Series:
+        """Give those of `rows` that have no parent the first row `among` with their `key`."""
+        keys = ops.select("id", key)
+        orphans = keys.filter(rows & parent.is_null())
+        targets = keys.filter(ops[among] & (ops[key] > 0) & ops[key].is_in(orphans[key].implode()))
+        found = orphans.join(targets.group_by(key).agg(parent=pl.col("id").min()), on=key)
+        return parent.scatter(found["id"], found["parent"])
 
-    def match(key: str, among: pl.Expr) -> pl.Series:
-        targets = ops.select(key, "id").filter(ops.select(among & (pl.col(key) > 0))[:, 0])
-        found = ops.select(key).join(
-            targets.unique(key, keep="first"), on=key, how="left", maintain_order="left"
-        )
-        return found["id"]
+    parent = filled(parent, ~ops["on_host"], "correlation", among="is_call")
+    return filled(parent, ~ops["on_host"] | ops["is_call"], "external_id", among="is_op")
 
-    by_op = match("external_id", is_op)
-    return ops.select(
-        pl.when(~is_host)
-        .then(match("correlation", is_call).fill_null(by_op))
-        .when(is_call)
-        .then(parent.fill_null(by_op))
-        .otherwise(parent)
-    ).to_series()
+
+def _spread(values: pl.Series, rows: pl.Series, length: int) -> pl.Series:
+    """A column with `values` at `rows`, and nulls elsewhere."""
+    return values.clear(length).scatter(rows, values)
 
 
 def _is_backward_root(ops: pl.DataFrame) -> pl.Expr:
     """The op that runs one node of the autograd graph."""
-    wrapped = pl.col("op").str.starts_with(BACKWARD_PREFIX)
-    if ops.select(wrapped.any()).item():
-        return wrapped
+    if ops["wraps_backward"].any():
+        return pl.col("wraps_backward")
     # Before PyTorch 1.10 the node's own op had no wrapper.
-    named = pl.col("op").str.contains(r"^\w+Backward\d*$|^torch::autograd::") & is_host
-    return named | (pl.col("forward_thread") > 0).fill_null(False)
+    return pl.col("named_backward") & _on_host | (pl.col("forward_thread") > 0).fill_null(False)
 
 
 def _forward_ops(ops: pl.DataFrame) -> pl.Series:
@@ -165,76 +197,79 @@ def _forward_ops(ops: pl.DataFrame) -> pl.Series:
         by=["sequence", "forward_thread"],
         check_sortedness=False,
     )
-    unlinked = pl.repeat(None, len(ops), dtype=pl.Int64, eager=True)
-    return unlinked.scatter(pairs["id"], pairs["maker"])
+    return _spread(pairs["maker"], pairs["id"], len(ops))
 
 
 def _in_forward(ops: pl.DataFrame, name: str, root: pl.Series, forward: pl.Series) -> pl.Series:
     """Column `name`, with each backward op's value taken from its forward op."""
+    if not ops[name].count():
+        return ops[name]
     own = intervals.inherit(ops["parent"], ops[name])
     roots = (
-        ops.select("id", "op", "lane", "start_ns", value=own.gather(forward))
+        ops.select("id", "stores_gradient", "lane", "start_ns", value=own.gather(forward))
         .filter(root == ops["id"])
         .sort("start_ns")
     )
     # A gradient is stored straight after the node that computed it, and belongs with that node.
-    stores = pl.col("op").str.ends_with("AccumulateGrad")
+    stores = pl.col("stores_gradient")
     previous = pl.when(~stores).then(pl.int_range(pl.len())).forward_fill().over("lane")
     roots = roots.with_columns(value=pl.col("value").gather(previous).over("lane"))
-    linked = own.clear(len(ops)).scatter(roots["id"], roots["value"]).gather(root)
+    linked = _spread(roots["value"], roots["id"], len(ops)).gather(root)
     # Checkpointing reruns modules inside a backward op. Those keep their own value.
     rerun = own.is_not_null() & own.ne_missing(own.gather(root))
     return own.zip_with(root.is_null() | rerun, linked).alias(name)
 
 
-def _phases(ops: pl.DataFrame, backward_root: pl.Series, forward: pl.Series) -> pl.Series:
-    op, parent = pl.col("op"), ops["parent"]
+def _phases(
+    ops: pl.DataFrame, backward_root: pl.Series, forward: pl.Series, node: pl.Series
+) -> pl.Series:
+    def phase(name: str) -> pl.Expr:
+        return pl.lit(name, _PHASES)
+
+    within_data = intervals.nearest(ops["parent"], ops["loads_data"]).is_not_null()
     marks = ops.select(
-        pl.when(op.str.contains(r"^(gloo:|nccl:|c10d::|record_param_comms)"))
-        .then(pl.lit("communication"))
-        .when(pl.col("kind") == "collective")
-        .then(pl.lit("communication"))
-        .when(op.str.starts_with("enumerate(DataLoader)"))
-        .then(pl.lit("data"))
+        pl.when(pl.col("communicates") | (pl.col("kind") == "collective"))
+        .then(phase("communication"))
+        .when("loads_data")
+        .then(phase("data"))
         .when(backward_root == pl.col("id"))
-        .then(pl.lit("backward"))
+        .then(phase("backward"))
         # An optimizer that takes a closure runs the model inside its step.
-        .when(pl.col("module").is_not_null() & backward_root.is_null() & ~_within_data(ops))
-        .then(pl.lit("forward"))
-        .when(op.str.starts_with("Optimizer."))
-        .then(pl.lit("optimizer"))
+        .when(pl.col("module").is_not_null() & backward_root.is_null() & ~within_data)
+        .then(phase("forward"))
+        .when("optimizes")
+        .then(phase("optimizer"))
     ).to_series()
-    marked = intervals.inherit(parent, marks)
-    node = dataflow_nodes(ops).fill_null(ops["id"])
+    marked = intervals.inherit(ops["parent"], marks)
+    node = node.fill_null(ops["id"])
     has_gradient = node.is_in(node.gather(forward.drop_nulls()).implode())
     # With no modules to go by, forward is what comes before the step's last backward op.
     start = pl.col("start_ns")
     last_backward_ns = pl.when(pl.col("marked") == "backward").then(start).max().over("step")
     early = start.gather(node) < last_backward_ns.fill_null(2**62)
     unnamed = pl.col("module").is_null().all().over("step")
-    launched_by_nothing = ~is_host & pl.col("parent").is_null()
+    launched_by_nothing = ~_on_host & pl.col("parent").is_null()
     guess = (has_gradient | unnamed & early) & ~launched_by_nothing
-    fallback = pl.when(guess).then(pl.lit("forward")).otherwise(pl.lit("other"))
-    return ops.with_columns(marked=marked).select(pl.coalesce("marked", fallback)).to_series()
+    fallback = pl.when(guess).then(phase("forward")).otherwise(phase("other"))
+    phases = ops.with_columns(marked=marked).select(pl.coalesce("marked", fallback)).to_series()
+    return _PHASES.categories.gather(phases.to_physical())
 
 
-def _within_data(ops: pl.DataFrame) -> pl.Series:
-    loads = ops["op"].str.starts_with("enumerate(DataLoader)")
-    return intervals.nearest(ops["parent"], loads).is_not_null()
-
-
-def _placements(ops: pl.DataFrame) -> pl.Series:
-    """The accelerator that an op, or the dataflow node around it, launched work on."""
-    ops = ops.with_columns(node=dataflow_nodes(ops))
-    target = (
-        pl.when(is_device_work & pl.col("node").is_not_null()).then("device").max().over("node")
-    )
-    return ops.select(pl.when(is_host).then(target).fill_null(pl.col("device"))).to_series()
+def _placements(ops: pl.DataFrame, node: pl.Series) -> pl.Series:
+    """The accelerator that an op, or the dataflow `node` around it, launched work on."""
+    work = ops.select("device", node=node).filter(ops["is_device_work"] & node.is_not_null())
+    if work.is_empty():
+        return ops["device"]
+    targets = work.group_by("node").agg(pl.col("device").max())
+    target = _spread(targets["device"], targets["node"], len(ops)).gather(node)
+    return target.zip_with(ops["on_host"] & target.is_not_null(), ops["device"])
 
 
 def _node_names(ops: pl.DataFrame) -> pl.Series:
     """Names as TensorFlow gives them: valid in a GraphDef, and the same in every step."""
-    names = ops.select("phase", "module", "op").unique()
+    parts = ops.select("phase", "module", "op")
+    first = parts.with_row_index().select(pl.col("index").min().over(parts.columns)).to_series()
+    distinct = first.unique()
     prefix = pl.col("phase").replace_strict(
         {"backward": "gradients/", "optimizer": "optimizer/"}, default=""
     )
@@ -246,18 +281,24 @@ def _node_names(ops: pl.DataFrame) -> pl.Series:
         .str.replace_all(r"[^A-Za-z0-9_./]+", "_")
         .str.replace(r"^([_/]|$)", ".$1")
     )
-    rows = ops.select("phase", "module", "op", "step", "start_ns", "id", host=is_host).join(
-        names.with_columns(base=base),
-        on=["phase", "module", "op"],
-        how="left",
-        nulls_equal=True,
-        maintain_order="left",
+    bases, places = _numbered(parts[distinct].select(base).to_series())
+    rows = ops.select(
+        "step", "start_ns", "on_host", base=_spread(places, distinct, len(ops)).gather(first)
     )
-    turn = pl.col("start_ns").rank("ordinal").over("step", "base", "host") - 1
-    named = rows.select(
-        pl.when(turn == 0).then("base").otherwise(pl.format("{}-{}", "base", turn))
-    ).to_series()
+    turns = rows.select(pl.col("start_ns").rank("ordinal").over("step", "base", "on_host") - 1)
+    # Steps repeat their names, so each is written once: a run of turns for each base.
+    base_of, turn_of = rows["base"].to_numpy(), turns.to_series().to_numpy()
+    counts = np.zeros(len(bases), np.uint32)
+    np.maximum.at(counts, base_of, turn_of + 1)
+    turn = pl.col("turn")
+    names = (
+        pl.DataFrame({"base": bases, "count": counts})
+        .select("base", turn=pl.int_ranges("count"))
+        .explode("turn")
+        .select(pl.when(turn == 0).then("base").otherwise(pl.format("{}-{}", "base", turn)))
+    )
+    name_of = pl.Series((counts.cumsum() - counts)[base_of] + turn_of)
     # Device work goes by the name of the op that launched it.
-    is_op = ops["kind"].is_in(["op", "range"])
-    launcher = named.gather(intervals.nearest(ops["parent"], is_op))
-    return named.zip_with(rows["host"] | launcher.is_null(), launcher)
+    launcher = intervals.nearest(ops["parent"], ops["is_op"])
+    namer = ops["id"].zip_with(ops["on_host"] | launcher.is_null(), launcher)
+    return names.to_series().gather(name_of.gather(namer))

@@ -1,8 +1,10 @@
 """The events of a Kineto file, as columns."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -52,8 +54,10 @@ class Event(Struct, gc=False):
 
 @dataclass
 class Events:
-    # Events with a duration.
+    # Events with a duration: their times and ids, and `call`, a row number of `calls`.
     spans: pl.DataFrame
+    # The rest of each span. A model has few distinct calls, however many it makes.
+    calls: pl.DataFrame
     # [memory] and [OutOfMemory] events.
     memory: pl.DataFrame
     rank: int
@@ -62,7 +66,21 @@ class Events:
 
 
 _NO_ARGUMENTS = Arguments()
-_SPAN_NUMBERS = ["correlation", "sequence", "forward_thread", "wait_on_stream", "wait_on_record"]
+# What `_ids` tells calls apart by.
+_CALL_COLUMNS = {
+    "op": pl.String(),
+    "cat": pl.String(),
+    "pid": pl.String(),
+    "tid": pl.String(),
+    "device": pl.String(),
+    "call_stack": pl.String(),
+    "forward_thread": pl.Int64(),
+    "wait_on_stream": pl.Int64(),
+    "wait_on_record": pl.Int64(),
+    "inputs": pl.Binary(),
+}
+# Valid JSON cannot hold this byte. Joining on it is far quicker than copying each text.
+_SEPARATOR = b"\0"
 _MEMORY_NUMBERS = [
     "address",
     "delta_bytes",
@@ -75,17 +93,26 @@ _MEMORY_NUMBERS = [
 
 def decode(source: Source) -> Events:
     batches = json_events.Events(source, Event)
-    spans, memory = [], []
+    calls: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
+    ids, starts, durations, memory = [], [], [], [_memory([])]
     for batch in batches:
-        spans.append(_spans([event for event in batch if event.ph == "X"]))
-        instants = [event for event in batch if event.ph in "iI"]
-        memory.append(_memory([e for e in instants if e.name in ("[memory]", "[OutOfMemory]")]))
+        spans = [event for event in batch if event.ph == "X"]
+        ids.append(_ids(spans, calls))
+        if spans:
+            starts.append(_SEPARATOR.join([event.ts for event in spans]))
+            durations.append(_SEPARATOR.join([event.dur for event in spans]))
+        instants = [e for e in batch if e.ph in "iI" and e.name in ("[memory]", "[OutOfMemory]")]
+        if instants:
+            memory.append(_memory(instants))
     rank = re.search(
         rb'"distributedInfo"\s*:\s*\{.*?"rank"\s*:\s*(\d{1,9})', batches.metadata, re.DOTALL
     )
     base = re.search(rb'"baseTimeNanoseconds"\s*:\s*(\d{1,19})\b', batches.metadata)
     return Events(
-        pl.concat(spans, rechunk=True),
+        pl.concat(ids)
+        .hstack([_times_ns("start_ns", starts), _times_ns("duration_ns", durations)])
+        .rechunk(),
+        _calls(list(calls)),
         pl.concat(memory, rechunk=True),
         rank=int(rank[1]) if rank else 0,
         base_ns=min(int(base[1]), 2**61) if base else 0,
@@ -93,52 +120,74 @@ def decode(source: Source) -> Events:
     )
 
 
-def _spans(events: list[Event]) -> pl.DataFrame:
+def _ids(events: list[Event], calls: dict[tuple[Any, ...], int]) -> pl.DataFrame:
+    """`calls` gives a number to each call that it has not seen."""
     arguments = [event.args or _NO_ARGUMENTS for event in events]
-    texts = ("input_shapes", "old_input_shapes", "input_types", "input_values")
+    join = _SEPARATOR.join
+    numbers: dict[str, Sequence[int | None]] = {
+        "call": [
+            calls[
+                e.name,
+                e.cat,
+                e.pid,
+                e.tid,
+                a.device,
+                a.call_stack,
+                a.forward_thread,
+                a.wait_on_stream,
+                a.wait_on_record,
+                join((a.input_shapes or a.old_input_shapes, a.input_types, a.input_values)),
+            ]
+            for e, a in zip(events, arguments, strict=True)
+        ],
+        "correlation": [a.correlation for a in arguments],
+        "sequence": [a.sequence for a in arguments],
+        "external_id": [
+            a.old_external_id if a.external_id is None else a.external_id for a in arguments
+        ],
+    }
+    return pl.DataFrame([_column(name, values, pl.Int64()) for name, values in numbers.items()])
+
+
+def _calls(calls: list[tuple[Any, ...]]) -> pl.DataFrame:
     rows = pl.DataFrame(
-        [
-            *(_column(events, name, pl.String()) for name in ("name", "cat", "pid", "tid")),
-            *(_raw(events, name) for name in ("ts", "dur")),
-            *(_column(arguments, name, pl.String()) for name in ("device", "call_stack")),
-            *(
-                _column(arguments, name, pl.Int64())
-                for name in (*_SPAN_NUMBERS, "external_id", "old_external_id")
-            ),
-            *(_raw(arguments, name) for name in texts),
-        ]
-    ).with_columns(pl.col(texts).cast(pl.String, strict=False).replace("", None))
-    return rows.select(
-        *_SPAN_NUMBERS,
-        "tid",
-        "call_stack",
-        "input_types",
-        "input_values",
-        op="name",
+        _column(name, [call[at] for call in calls], dtype)
+        for at, (name, dtype) in enumerate(_CALL_COLUMNS.items())
+    )
+    inputs = [joined.split(_SEPARATOR) for joined in rows["inputs"]]
+    rows = rows.with_columns(
+        _column(name, [texts[at] or None for texts in inputs], pl.Binary()).cast(
+            pl.String, strict=False
+        )
+        for at, name in enumerate(("input_shapes", "input_types", "input_values"))
+    )
+    return rows.with_columns(
         category=pl.col("cat").str.to_lowercase(),
         device=pl.coalesce("device", "pid"),
-        start_ns=json_events.time_ns(pl.col("ts")),
-        duration_ns=json_events.time_ns(pl.col("dur")),
-        external_id=pl.coalesce("external_id", "old_external_id"),
         # The same text, however the file was laid out.
-        input_shapes=pl.coalesce("input_shapes", "old_input_shapes").str.replace_many(
+        input_shapes=pl.col("input_shapes").str.replace_many(
             {" ": "", "\n": "", "\r": "", "\t": "", ",": ", "}
         ),
-    )
+    ).drop("cat", "pid", "inputs")
 
 
 def _memory(events: list[Event]) -> pl.DataFrame:
     arguments = [event.args or _NO_ARGUMENTS for event in events]
-    columns = [_column(events, name, pl.String()) for name in ("name", "tid")]
-    columns += [_column(arguments, name, pl.Int64()) for name in _MEMORY_NUMBERS]
-    rows = pl.DataFrame([*columns, _raw(events, "ts")])
-    return rows.with_columns(start_ns=json_events.time_ns(pl.col("ts")), duration_ns=0).drop("ts")
+    columns = [_column(n, list(map(attrgetter(n), events)), pl.String()) for n in ("name", "tid")]
+    columns += [
+        _column(n, list(map(attrgetter(n), arguments)), pl.Int64()) for n in _MEMORY_NUMBERS
+    ]
+    columns.append(_times_ns("start_ns", [bytes(event.ts) for event in events]))
+    return pl.DataFrame(columns).with_columns(duration_ns=0)
 
 
-def _column(rows: Sequence[Any], name: str, dtype: pl.DataType) -> pl.Series:
+def _column(name: str, values: Sequence[Any], dtype: pl.DataType) -> pl.Series:
     # Not strict: ids mix numbers and strings, and a number out of range is as good as absent.
-    return pl.Series(name, list(map(attrgetter(name), rows)), dtype, strict=False)
+    return pl.Series(name, values, dtype, strict=False)
 
 
-def _raw(rows: Sequence[Any], name: str) -> pl.Series:
-    return pl.Series(name, list(map(bytes, map(attrgetter(name), rows))), pl.Binary)
+def _times_ns(name: str, micros: list[bytes]) -> pl.Series:
+    """Each of `micros` is one or more times, joined."""
+    joined = pl.Series(name, [text.decode(errors="replace") for text in micros], pl.String)
+    times = pl.col(name).str.split(_SEPARATOR.decode()).explode()
+    return joined.to_frame().select(json_events.time_ns(times)).to_series()

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import polars as pl
 
 from stepstats.formats import clock, json_events, pytorch_memory, pytorch_ops
@@ -22,6 +23,12 @@ _IGNORED = ["trace", "gpu_user_annotation", "python_function", "overhead", "cuda
 # c10::DeviceType. HIP builds call their devices CUDA.
 _DEVICE_TYPES = {0: "CPU", 1: "GPU", 6: "GPU", 12: "XPU", 13: "MPS", 15: "HPU", 19: "MTIA"}
 _EPOCH_NS = 10**18
+_TIMES = ["call", "start_ns", "duration_ns"]
+_OP_COLUMNS = [
+    *("op", "kind", "device", "lane", "line", "thread", "forward_thread"),
+    *("input_shapes", "input_types", "input_values", "wait_on_stream", "wait_on_record"),
+]
+_THREAD_LANE = pl.format("thread {}", "tid")
 
 
 def recognises(source: Source) -> bool:
@@ -39,70 +46,86 @@ def read(source: Source) -> Trace:
     spans, memory = (
         _on_clock(rows, decoded.base_ns, warnings) for rows in (decoded.spans, decoded.memory)
     )
-    rank = decoded.rank
+    rank, calls = decoded.rank, decoded.calls
     del decoded
-    spans = _classified(spans, warnings)
-    frames = spans.filter(category="python_function")
-    steps, spans = _steps(spans.drop_nulls("kind"))
-    ops = pytorch_ops.to_ops(stacks.placed(spans, frames))
+    # Text is worked on once per distinct call, and joins the spans only when they are in order.
+    calls = calls.with_columns(events=np.bincount(spans["call"].to_numpy(), minlength=len(calls)))
+    calls = stacks.with_places(_classified(calls, warnings))
+    frames = _among(spans, calls, pl.col("category") == "python_function")
+    frames = _joined(frames.select(_TIMES), calls.select(stacks.FRAME_COLUMNS))
+    steps, spans = _steps(_among(spans, calls, pl.col("kind").is_not_null()), calls)
+    ops = pytorch_ops.to_ops(stacks.placed(_joined(spans, calls.select(_OP_COLUMNS)), frames))
     del spans, frames
     tables = {"ops": ops, "steps": steps, "edges": _stream_waits(ops)}
     if len(memory):
         tables |= _memory_tables(memory, ops, steps, warnings)
+    tables["ops"] = conform("ops", ops)
+    del ops
     return with_key(make_trace(FORMAT, warnings, **tables), rank=pl.lit(rank))
 
 
 def _on_clock(rows: pl.DataFrame, base_ns: int, warnings: list[str]) -> pl.DataFrame:
-    rows = clock.possible(rows, warnings).with_columns(lane=pl.format("thread {}", "tid"))
+    rows = clock.possible(rows, warnings)
     start = pl.col("start_ns")
     return rows.with_columns(
         start_ns=start + pl.when(start.min() < _EPOCH_NS).then(base_ns).otherwise(0)
     )
 
 
-def _classified(spans: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
+def _among(spans: pl.DataFrame, calls: pl.DataFrame, wanted: pl.Expr) -> pl.DataFrame:
+    return spans.filter(calls.select(wanted).to_series().gather(spans["call"]))
+
+
+def _joined(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    return spans.drop("call").hstack(calls[spans["call"]])
+
+
+def _classified(calls: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
     category = pl.col("category")
-    spans = spans.with_columns(kind=pytorch_ops.kind(category, pl.col("op")))
-    unknown = spans.filter(pl.col("kind").is_null(), ~category.is_in(_IGNORED))["category"]
+    calls = calls.with_columns(kind=pytorch_ops.kind(category, pl.col("op")))
+    made = calls.filter(pl.col("events") > 0)
+    unknown = made.filter(pl.col("kind").is_null(), ~category.is_in(_IGNORED))
     if len(unknown):
-        names = ", ".join(unknown.unique().sort().head(5))
-        warnings.append(
-            f"set aside {units.count(len(unknown), 'event')} of unknown category: {names}"
-        )
-    vendors = spans["category"].unique().str.extract("^(mtia|xpu|hpu|privateuse1)_").drop_nulls()
+        names = ", ".join(unknown["category"].unique().sort().head(5))
+        count = units.count(int(unknown["events"].sum()), "event")
+        warnings.append(f"set aside {count} of unknown category: {names}")
+    vendors = made["category"].unique().str.extract("^(mtia|xpu|hpu|privateuse1)_").drop_nulls()
     accelerator = str(vendors.min() or "gpu").upper()
     on_device = ~is_host.fill_null(True)
-    return spans.with_columns(
+    return calls.with_columns(
         device=pl.when(on_device)
         .then(accelerator + ":" + pl.col("device").str.extract(r"(\d+)").fill_null("0"))
         .otherwise(pl.lit("CPU:0")),
         lane=pl.when(on_device)
         .then("stream " + pl.col("tid").str.strip_prefix("stream "))
-        .otherwise("lane"),
+        .otherwise(_THREAD_LANE),
         # The file does not say which thread has which of PyTorch's numbers.
         thread=pl.lit(1, pl.Int64),
         forward_thread=(pl.col("forward_thread") > 0).cast(pl.Int64),
     )
 
 
-def _steps(spans: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _steps(spans: pl.DataFrame, calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The step markers, and the other spans in order, each in the step where it starts."""
     is_marker = pl.col("op").str.starts_with("ProfilerStep#")
     number = pl.col("op").str.extract(r"#(\d{1,15})$").cast(pl.Int64)
     steps = (
-        spans.filter(is_marker)
+        _joined(_among(spans, calls, is_marker), calls.select("op"))
         .select("start_ns", end_ns, step=number)
         .drop_nulls()
         .sort("start_ns")
         .unique("step", keep="first", maintain_order=True)
     )
-    spans = spans.filter(~is_marker).sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
+    spans = _among(spans, calls, ~is_marker).sort(
+        "start_ns", -pl.col("duration_ns"), maintain_order=True
+    )
     if steps.is_empty():
         return steps, spans.with_columns(step=0)
     following = steps["start_ns"].search_sorted(spans["start_ns"], side="right").cast(pl.Int64)
     # An annotation around whole steps, such as an epoch, belongs to none of them.
     next_end_ns = steps["end_ns"].extend_constant(None, 1).gather(following)
-    around = ((pl.col("kind") == "range") & (end_ns >= next_end_ns)).fill_null(False)
+    is_range = (calls["kind"] == "range").gather(spans["call"])
+    around = (pl.lit(is_range) & (end_ns >= next_end_ns)).fill_null(False)
     step = steps["step"].gather((following - 1).clip(lower_bound=0))
     return steps, spans.with_columns(step).filter(~around)
 
@@ -149,9 +172,12 @@ def _memory_tables(
     kind = pl.col("device_type").replace_strict(_DEVICE_TYPES, default="DEVICE")
     memory = memory.drop_nulls("delta_bytes").with_columns(
         time_ns="start_ns",
+        lane=_THREAD_LANE,
         device=pl.format("{}:{}", kind, pl.col("device_id").fill_null(0).clip(lower_bound=0)),
     )
-    inner = intervals.enclosing(memory, ops.filter(pl.col("kind").is_in(["op", "range"])), ["lane"])
+    spans = ops.select("id", "kind", "lane", "start_ns", "duration_ns")
+    spans = spans.filter(pl.col("kind").is_in(["op", "range"]))
+    inner = intervals.enclosing(memory, spans, ["lane"])
     memory = memory.with_columns(op_id=pytorch_ops.allocating_ops(ops, inner)).sort(
         "time_ns", maintain_order=True
     )

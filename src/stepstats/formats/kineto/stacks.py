@@ -5,6 +5,8 @@ import polars as pl
 from stepstats.trace import intervals
 from stepstats.trace.schema import is_host
 
+FRAME_COLUMNS = ["lane", "module", "function"]
+
 _MODULE = "nn.Module: "
 _FRAME = r"^(.+)\((\d+)\): (.+)$"
 # Paths are written from the root of sys.path, so the standard library's have no folder.
@@ -14,17 +16,15 @@ _NOT_USERS = (
 )
 
 
-def placed(ops: pl.DataFrame, frames: pl.DataFrame) -> pl.DataFrame:
-    """Add `module` and `line` to `ops`, from the python_function events around each."""
+def with_places(calls: pl.DataFrame) -> pl.DataFrame:
+    """Add the `module` or user's `function` that a frame names, and the `line` of an op's stack."""
     name = pl.col("op")
-    modules = _with_paths(frames.filter(name.str.starts_with(_MODULE)))
     # Such an event names the line where its function starts, not the one that was running.
-    functions = frames.filter(name.str.contains(_FRAME), ~name.str.contains(_NOT_USERS))
-    functions = functions.with_columns(value=name.str.replace(_FRAME, "$1:$2 ($3)"))
+    is_users = name.str.contains(_FRAME) & ~name.str.contains(_NOT_USERS)
     # Files from 2021 have each op's own stack instead, innermost first.
     frame = pl.element().str.strip_chars()
     users = pl.element().filter(frame.str.contains(_FRAME) & ~frame.str.contains(_NOT_USERS))
-    stacks = ops.select(pl.col("call_stack").unique().drop_nulls()).with_columns(
+    stacks = calls.select(pl.col("call_stack").unique().drop_nulls()).with_columns(
         line=pl.col("call_stack")
         .str.split(";")
         .list.eval(users)
@@ -32,16 +32,25 @@ def placed(ops: pl.DataFrame, frames: pl.DataFrame) -> pl.DataFrame:
         .str.strip_chars()
         .str.replace(_FRAME, "$1:$2")
     )
-    ops = ops.join(stacks, on="call_stack", how="left", maintain_order="left")
+    calls = calls.join(stacks, on="call_stack", how="left", maintain_order="left").with_columns(
+        module=pl.when(name.str.starts_with(_MODULE)).then(name.str.strip_prefix(_MODULE)),
+        function=pl.when(is_users).then(name).str.replace(_FRAME, "$1:$2 ($3)"),
+    )
+    return calls.with_columns(pl.col("line", "function").str.replace("^.*-packages/", ""))
+
+
+def placed(ops: pl.DataFrame, frames: pl.DataFrame) -> pl.DataFrame:
+    """Add `module` to `ops` and fill in `line`, from the python_function events around each."""
+    modules = _with_paths(frames.drop_nulls("module"))
+    functions = frames.drop_nulls("function").rename({"function": "value"})
     return ops.with_columns(
-        module=_around(ops, modules),
-        line=pl.col("line").fill_null(_around(ops, functions)).str.replace("^.*-packages/", ""),
+        module=_around(ops, modules), line=pl.col("line").fill_null(_around(ops, functions))
     )
 
 
 def _with_paths(modules: pl.DataFrame) -> pl.DataFrame:
     """Add `value`: the classes from the outermost module down, as in "Model_0.Block_3.Linear_7"."""
-    own = modules["op"].str.strip_prefix(_MODULE)
+    own = modules["module"]
     parent = ancestor = intervals.nest(modules, ["lane"])
     path = own
     for _ in range(64):
