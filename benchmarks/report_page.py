@@ -17,12 +17,14 @@ ZOOM = """async (deltaY) => {
   const canvas = document.getElementById("lanes");
   const box = canvas.getBoundingClientRect();
   const start = performance.now();
-  canvas.dispatchEvent(new WheelEvent("wheel", { deltaY, clientX: box.left + 600, clientY: box.top + 9 }));
+  const at = { clientX: box.left + 600, clientY: box.top + 9 };
+  canvas.dispatchEvent(new WheelEvent("wheel", { deltaY, ...at }));
   await new Promise((done) => setTimeout(done));
   await createImageBitmap(canvas, 0, 0, 1, 1);
   return performance.now() - start;
 }"""
-DRAWN = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+DRAWN = """() => new Promise((done) =>
+  requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"""
 
 with tempfile.TemporaryDirectory() as folder, chromium() as browser:
     for ops in (100_000, 1_000_000):
@@ -35,6 +37,6 @@ with tempfile.TemporaryDirectory() as folder, chromium() as browser:
             assert "shown" in page.inner_text("#range")
             thinned = page.locator("#thinned").all_inner_texts()
         print(
-            f"{ops:,} ops: {path.stat().st_size / 1e6:.1f} MB, timeline drawn in {drawn_ms:.0f} ms, "
+            f"{ops:,} ops: {path.stat().st_size / 1e6:.1f} MB, drawn in {drawn_ms:.0f} ms, "
             f"zoom {statistics.median(zooms_ms):.0f} ms (at worst {max(zooms_ms):.0f}); {thinned}"
         )

@@ -205,6 +205,12 @@ def test_a_fault_in_the_recorder_is_only_a_warning(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_step_with_no_ops_says_so():
+    with pytest.warns(stepstats.RecordingWarning, match="no PyTorch op ran") as caught:
+        assert stepstats.Recorder().run(sum, [1, 2]) == 3
+    assert len(caught) == 1
+
+
 def test_an_error_in_the_step_goes_on_and_leaves_nothing_switched_on():
     recorder, tracer = stepstats.Recorder(), sys.gettrace()
     with pytest.raises(RuntimeError, match="must match"), recorder.step():

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stepstats.errors import RecordingWarning
+from stepstats.errors import RecordingWarning, StepstatsError
 
 
 def warn(message: str) -> None:
@@ -22,5 +22,7 @@ def faults_as_warnings(consequence: str) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit):
         raise
+    except StepstatsError as error:
+        warn(f"{consequence}: {error}")
     except BaseException as fault:  # A panic in a Rust library is not an Exception.
         warn(f"{consequence}: {type(fault).__name__}: {fault}")

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 import torch
 
+from stepstats.errors import StepstatsError
 from stepstats.formats import pytorch_memory, pytorch_ops
 from stepstats.recorders.capture import Call, Capture, Captured
 from stepstats.recorders.faults import faults_as_warnings
@@ -57,6 +58,8 @@ class TorchCapture(Capture):
 
     def collect(self) -> Captured:
         trace, ops = self._trace(None)
+        if ops.is_empty():
+            raise StepstatsError("no PyTorch op ran; for another runtime, pass its own callable")
         captured = Captured(trace)
         if self.opts.record_partition_graphs:
             with faults_as_warnings("the graphs of compiled code are not recorded"):

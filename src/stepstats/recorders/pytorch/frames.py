@@ -56,7 +56,7 @@ class Frames:
         while frame:
             if tracer := self._line_tracer(frame.f_code):
                 self._outer.append((frame, frame.f_trace))
-                frame.f_trace = tracer
+                frame.f_trace, frame.f_trace_lines = tracer, True
             frame = frame.f_back
         self._note_caller(sys._getframe())
         self._active = True
