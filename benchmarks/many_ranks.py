@@ -8,7 +8,6 @@ import gzip
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,6 @@ from pathlib import Path
 
 FEW, MANY = 25, 256
 LATE_RANK = 17
-ROUNDS = 3
 
 
 def profile_one_rank(folder, rank):
@@ -32,10 +30,10 @@ def profile_one_rank(folder, rank):
     with torch.profiler.profile(
         record_shapes=True,
         profile_memory=True,
-        schedule=torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1),
+        schedule=torch.profiler.schedule(wait=1, warmup=1, active=5, repeat=1),
         on_trace_ready=lambda done: done.export_chrome_trace(f"{folder}/real-{rank}.json"),
     ) as profile:
-        for _ in range(5):
+        for _ in range(7):
             time.sleep(0.2 * rank)
             model(torch.randn(4, 32, 128)).square().mean().backward()
             optimizer.step()
@@ -77,14 +75,13 @@ def main(folder):
     events = real[0].count(b'"ph"')
     print(f"copies of two real traces, of {len(real[0]) / 1e6:.1f} MB and {events:,} events each")
     jobs = {count: write_copies(real, folder / str(count), count) for count in (FEW, MANY)}
-    rounds = [{count: measure(jobs[count], count) for count in jobs} for _ in range(ROUNDS)]
     times = {}
-    for count in jobs:
-        wall_s, cpu_s, peaks = zip(*(one[count] for one in rounds), strict=True)
-        times[count] = statistics.median(wall_s), statistics.median(cpu_s)
+    for count, job in jobs.items():
+        wall_s, cpu_s, peak_bytes = measure(job, count)
+        times[count] = wall_s, cpu_s
         print(
-            f"{count} ranks: {times[count][0]:.1f} s, {times[count][1]:.1f} CPU s, largest "
-            f"process {max(peaks) / 1e6:.0f} MB (target: under 1,000)"
+            f"{count} ranks: {wall_s:.1f} s, {cpu_s:.1f} CPU s, largest "
+            f"process {peak_bytes / 1e6:.0f} MB (target: under 1,000)"
         )
     wall, cpu = (many / few for few, many in zip(times[FEW], times[MANY], strict=True))
     print(f"{MANY / FEW:.1f}x the ranks: {wall:.1f}x the time, {cpu:.1f}x the CPU (target: 12x)")

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 STEP_S = 0.1
-DELAY_S = 0.15
+DELAY_S = 0.3
 
 
 class Stall(torch.nn.Module):

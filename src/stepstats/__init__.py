@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stepstats.errors import StepstatsError as StepstatsError
     from stepstats.formats.convert import convert as convert
     from stepstats.formats.load import load as load
+    from stepstats.jobs.ranks import ranks as ranks
     from stepstats.messages import ExecutorOpts as ExecutorOpts
     from stepstats.recorders.recorder import Recorder as Recorder
     from stepstats.trace.model import Trace as Trace
@@ -42,6 +43,7 @@ _HOMES = {
     "whatif": "analysis.whatif",
     "path": "analysis.path",
     "query": "analysis.query",
+    "ranks": "jobs.ranks",
 }
 __all__ = list(_HOMES)
 
@@ -53,7 +55,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'stepstats' has no attribute {name!r}")
     value = getattr(import_module(f"stepstats.{_HOMES[name]}"), name)
     layer, _, module = _HOMES[name].partition(".")
-    if layer == "analysis":
+    if layer in ("analysis", "jobs"):
         from stepstats.views.notebook import displayed
 
         # Each analysis has a view of the same name, which a notebook draws its answers with.

@@ -8,9 +8,26 @@ export interface Report {
   failures: string[];
   steps: Step[];
   opening_step: number;
+  job: Maybe<Job>;
   diff: Maybe<Changes>;
   thinned: string[];
   missing: { memory: string; modules: string };
+}
+
+/** Several ranks. Each list by step follows `steps`. */
+export interface Job {
+  steps: number[];
+  omitted_steps: number;
+  ranks: {
+    rank: number;
+    waiting_by_step_ns: Maybe<number>[];
+    compute_by_step_ns: Maybe<number>[];
+  }[];
+  has_waiting: boolean;
+  stragglers: number[];
+  verdict: string;
+  causes: string[];
+  warnings: string[];
 }
 
 export interface Summary {

@@ -3,6 +3,7 @@
 import { colour } from "./colours";
 import type { Cost, Device, Finding, Summary } from "./data";
 import { count, duration, sentence, share, size } from "./format";
+import { Heatmap } from "./heatmap";
 import { holderName } from "./memory";
 import { Card, Figure, Inferred, Missing, Split, Table, Tail } from "./parts";
 import type { ViewProps } from "./selection";
@@ -50,6 +51,7 @@ export function Overview(props: ViewProps) {
           <pre>{text}</pre>
         </Card>
       ))}
+      {report.job && <Heatmap job={report.job} />}
       <Card
         title="What to change"
         hint={

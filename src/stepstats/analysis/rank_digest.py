@@ -93,8 +93,10 @@ def _collectives(ops: pl.DataFrame) -> pl.DataFrame:
     # A reduction has one size on all its ranks. That keeps different groups' apart, and also
     # those that gloo's threads took up in a different order.
     size = ops["input_shapes"].gather(within("^(gloo|nccl):all_reduce"))
+    # One NCCL kernel serves several kinds of call.
+    call = ops["op"].gather(within("^nccl:"))
     # Only two ranks take part in a send, so it says nothing of the rest.
-    rows = rows.with_columns(size=size).filter(within(_POINT_TO_POINT).is_null())
+    rows = rows.with_columns(size=size, call=call).filter(within(_POINT_TO_POINT).is_null())
     # Streams race each other, but the host launches in the program's order.
     launched_ns = ops["start_ns"].gather(rows["parent"]).fill_null(rows["start_ns"])
     rows = rows.with_columns(launched_ns=launched_ns).sort("launched_ns", "start_ns", "id")
@@ -104,7 +106,7 @@ def _collectives(ops: pl.DataFrame) -> pl.DataFrame:
     stream = pl.col("first_use").rank("dense").over(STEP_KEY).cast(pl.String)
     where = pl.when(_kind == "collective").then(stream)
     return rows.with_columns(
-        channel=pl.concat_str(_op, where, "size", separator=" ", ignore_nulls=True)
+        channel=pl.concat_str(_op, "call", where, "size", separator=" ", ignore_nulls=True)
     ).select(
         *STEP_KEY,
         "channel",

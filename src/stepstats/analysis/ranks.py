@@ -12,12 +12,14 @@ from stepstats.analysis.rank_digest import Digest
 from stepstats.trace import intervals, units
 from stepstats.trace.schema import STEP_KEY
 
-# A straggler is late by this share of the step, and by MIN_LATE_NS, in MOST_STEPS of the steps.
+# A straggler is late by this share of the step, and by MIN_LATE_NS, in MOST_STEPS of the steps
+# and in more of them than chance would give.
 LATE_SHARE = 0.1
 MIN_LATE_NS = 2_000_000
 MOST_STEPS = 0.75
+STEADY_SPREAD = 0.25
 # With fewer steps than this, chance is hard to rule out, and the share is higher.
-ENOUGH_STEPS = 3
+ENOUGH_STEPS = 5
 LATE_SHARE_OF_FEW = 0.25
 # What a straggler was doing: at most so many of each kind, each this share of its lateness.
 EXCESS_ROWS = 3
@@ -61,6 +63,8 @@ class Ranks(TypedDict):
     matched_steps: list[int]
     ranks: list[Rank]
     stragglers: list[int]
+    # The stragglers, and in an answer about a single step, all that were late in it.
+    late_ranks: list[int]
     warnings: list[str]
 
 
@@ -74,30 +78,36 @@ def compare(job: Digest, warnings: Sequence[str] = (), step: int | None = None) 
     )
     # The first step has no pause to go by, and may have had one like the rest.
     steps = steps.with_columns(usual_pause_ns=_lower_median(pl.col("pause_ns")).fill_null(0))
-    if step is not None:
-        steps = steps.filter(step=step)
     _note_absences(steps, notes)
-    waits = _waits(steps, job.collectives.join(steps, on=STEP_KEY, how="semi"), notes)
+    waits = _waits(steps, job.collectives, notes)
     steps = steps.join(waits, on=STEP_KEY, how="left", maintain_order="left").with_columns(
         late_ns=pl.col("waiting_ns").quantile(0.5, "higher").over("step").cast(pl.Int64)
         - pl.col("waiting_ns")
     )
     matched = steps.drop_nulls("waiting_ns")
-    stragglers = _stragglers(matched)
-    if 0 < (count := matched["step"].n_unique()) < ENOUGH_STEPS:
+    late = _late_ranks(matched)
+    count = matched["step"].n_unique()
+    # Some rank is last in any one step, so it takes more steps than one to make a straggler.
+    stragglers = late["rank"].to_list() if count > 1 else []
+    if 0 < count < ENOUGH_STEPS:
         notes.append(
             f"with only {units.count(count, 'step')} to go by, a rank can be late by chance; "
             f"record at least {ENOUGH_STEPS}"
         )
+    if step is not None:
+        steps, matched = steps.filter(step=step), matched.filter(step=step)
+        late = _late_ranks(matched)
+        stragglers = [rank for rank in late["rank"] if rank in stragglers]
     rows = _rows(steps)
-    excess = _excess(matched, job.activities, stragglers)
+    excess = _excess(matched, job.activities, late)
     for row in rows:
         row["excess"] = excess.get(row["rank"], [])
     return {
         "steps": steps["step"].unique().sort().to_list(),
         "matched_steps": matched["step"].unique().sort().to_list(),
         "ranks": rows,
-        "stragglers": stragglers["rank"].to_list(),
+        "stragglers": stragglers,
+        "late_ranks": late["rank"].to_list(),
         "warnings": notes,
     }
 
@@ -152,7 +162,7 @@ def _waits(steps: pl.DataFrame, collectives: pl.DataFrame, notes: list[str]) -> 
     )
 
 
-def _stragglers(steps: pl.DataFrame) -> pl.DataFrame:
+def _late_ranks(steps: pl.DataFrame) -> pl.DataFrame:
     """The `rank` and `late_ns` of those that are late by much, time after time. Latest first."""
     share = LATE_SHARE if steps["step"].n_unique() >= ENOUGH_STEPS else LATE_SHARE_OF_FEW
     late, bar = pl.col("late_ns"), pl.col("bar_ns")
@@ -161,13 +171,19 @@ def _stragglers(steps: pl.DataFrame) -> pl.DataFrame:
         bar_ns=(pl.col("step_ns").median().over("step") * share).clip(lower_bound=MIN_LATE_NS),
         slower_ns=own_ns - _lower_median(own_ns).over("step"),
     )
-    # A recorder saves between steps, at a pace that varies. A rank that was no slower within
-    # the step has to be later than that can explain.
-    explained = (pl.col("slower_ns") > bar) | (late > bar + pl.col("usual_pause_ns"))
+    # A recorder saves between steps, at a pace that varies, and so moves each rank's arrival. A
+    # rank's own time in the step is free of that, so a steady excess there counts by itself.
+    # Lateness with no such excess has to outlast a whole pause.
+    slower = pl.col("slower_ns")
+    steady = slower.std() < slower.mean() * STEADY_SPREAD
+    held_up = ((slower > bar) & (steady | (late > bar))) | (late > bar + pl.col("usual_pause_ns"))
+    # Two standard deviations above what tossing a coin gives, or else every step.
+    count = pl.col("len")
+    needed = (count / 2 + count.sqrt()).clip(count * MOST_STEPS, count)
     return (
         steps.group_by("rank")
-        .agg(late.mean(), bar.mean(), often=((late > bar) & explained).mean())
-        .filter(pl.col("often") >= MOST_STEPS, late > bar)
+        .agg(late.mean(), bar.mean(), pl.len(), times=held_up.sum())
+        .filter(pl.col("times") >= needed, late > bar)
         .sort(-late, "rank")
         .select("rank", "late_ns")
     )

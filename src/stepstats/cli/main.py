@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stepstats.cli import diff, files, fit, query, questions, record
+from stepstats.cli import diff, files, fit, query, questions, ranks, record
 from stepstats.cli.common import tell
 from stepstats.errors import StepstatsError
 
@@ -26,6 +26,7 @@ for command in (
     questions.whatif,
     diff.diff,
     fit.fit,
+    ranks.ranks,
     query.query,
     files.report,
     files.convert,

@@ -1,5 +1,6 @@
 """`stepstats ranks`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -21,4 +22,7 @@ def ranks(
     as_json: AsJson = False,
 ) -> None:
     """Compare a job's ranks, and name the straggler that the others wait for."""
+    if scheduler is not None:
+        # Dask logs tracebacks for the failures that reach the user as one line.
+        logging.getLogger("distributed.client").disabled = True
     deliver(stepstats.ranks(folder, scheduler=scheduler, step=step), "ranks", as_json)

@@ -1,5 +1,6 @@
 """Workers of a Dask cluster that someone else runs."""
 
+import re
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError
@@ -12,6 +13,7 @@ from stepstats.errors import StepstatsError
 CONNECT_S = 10
 # Long enough for a cluster that starts its workers on demand.
 NO_WORKERS_S = 120
+_ADDRESS = re.compile(r"((tcp|tls|ucx|wss?)://)?([\w.-]+|\[[\w:.%]+\]):\d{1,5}")
 
 
 def results(
@@ -21,8 +23,8 @@ def results(
         import distributed
     except ImportError:
         raise StepstatsError("--scheduler needs Dask: pip install 'stepstats[dask]'") from None
-    # With no host, Dask would start a cluster of its own or guess at one.
-    if not address.rpartition("://")[2].partition(":")[0].strip():
+    # Given no host, Dask would guess at one. Given a malformed one, it takes long to give up.
+    if not _ADDRESS.fullmatch(address):
         raise StepstatsError(f"--scheduler takes an address like tcp://HOST:8786, not {address!r}")
     try:
         client = distributed.Client(address, timeout=CONNECT_S, set_as_default=False)
@@ -32,7 +34,11 @@ def results(
         ) from error
     try:
         yield from _gathered(client, work, paths, distributed.KilledWorker)
-    except (Exception, CancelledError) as error:
+    except CancelledError as error:
+        raise StepstatsError(
+            f"{address}: the scheduler went away, or cancelled the work"
+        ) from error
+    except Exception as error:
         raise StepstatsError(f"{address}: the cluster failed: {_brief(error)}") from error
     finally:
         # The scheduler drops what a client that has left asked for.

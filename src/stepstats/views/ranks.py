@@ -21,7 +21,7 @@ def show(screen: Screen, answer: Ranks) -> None:
     shown = ranks if len(ranks) <= RANK_ROWS else ordered[:half] + ordered[-half:]
     screen.table(
         ["Rank", "Step", "Compute", "Communication", "Overlap", "Waiting", "Peak", "<"],
-        [_row(row, row["rank"] in answer["stragglers"]) for row in shown],
+        [_row(row, row["rank"] in answer["late_ranks"]) for row in shown],
     )
     screen.blank()
     notes = ["Times are per step."]
@@ -37,24 +37,23 @@ def show(screen: Screen, answer: Ranks) -> None:
     screen.say(" ".join(notes), "dim")
 
     by_number = {row["rank"]: row for row in ranks}
-    for rank in answer["stragglers"][:EXPLAINED]:
+    for rank in answer["late_ranks"][:EXPLAINED]:
         _explain(screen, by_number[rank])
 
 
 def verdict(answer: Ranks) -> str:
-    stragglers = answer["stragglers"]
-    if not answer["matched_steps"]:
+    late, steps = answer["late_ranks"], answer["matched_steps"]
+    if not steps:
         return "Whether there is a straggler is not known."
-    if not stragglers:
-        return "No straggler: no rank is late by much in most steps."
-    late_ns = next(row["late_ns"] for row in answer["ranks"] if row["rank"] == stragglers[0]) or 0
-    if len(stragglers) == 1:
-        return f"Rank {stragglers[0]} is the straggler, {units.duration(late_ns)} late per step."
-    more = f" and {len(stragglers) - 8:,} more" if len(stragglers) > 8 else ""
-    return (
-        f"Ranks {', '.join(map(str, stragglers[:8]))}{more} are stragglers, up to "
-        f"{units.duration(late_ns)} late per step."
-    )
+    if not late:
+        return f"No straggler: no rank is late by much{' step after step' if steps[1:] else ''}."
+    most_ns = next(row["late_ns"] for row in answer["ranks"] if row["rank"] == late[0]) or 0
+    more = f" and {len(late) - 8:,} more" if late[8:] else ""
+    who = f"Rank{'s' if late[1:] else ''} {', '.join(map(str, late[:8]))}{more}"
+    how_late = f"{'up to ' if late[1:] else ''}{units.duration(most_ns)} late"
+    if late != answer["stragglers"]:
+        return f"{who} came {how_late} in step {steps[0]}, which can be chance."
+    return f"{who} {'are the stragglers' if late[1:] else 'is the straggler'}, {how_late} per step."
 
 
 def label(excess: Excess) -> str:
@@ -64,7 +63,7 @@ def label(excess: Excess) -> str:
     return f"{excess['by']} {name}{', on the accelerator' if excess['on'] != 'host' else ''}"
 
 
-def _row(row: Rank, straggles: bool) -> list[str | None]:
+def _row(row: Rank, is_late: bool) -> list[str | None]:
     times = [
         row["step_ns"],
         row["compute_ns"],
@@ -77,7 +76,7 @@ def _row(row: Rank, straggles: bool) -> list[str | None]:
         str(row["rank"]),
         *(None if ns is None else units.duration(ns) for ns in times),
         None if row["peak_bytes"] is None else mark + units.size(row["peak_bytes"]),
-        "late" if straggles else "",
+        "late" if is_late else "",
     ]
 
 

@@ -10,7 +10,7 @@ from stepstats.analysis.summary import summary
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import STEP_KEY, end_ns
 from stepstats.views import failure, kernels
-from stepstats.views.report import allocators, tables, timeline
+from stepstats.views.report import allocators, heatmap, tables, timeline
 
 MAX_STEPS = 12
 # Shared out among the steps that are shown.
@@ -53,6 +53,7 @@ def of(trace: Trace, base: Trace | None, title: str) -> dict[str, Any]:
         "failures": ["\n".join(failure.report(event)) for event in overview["out_of_memory"]],
         "steps": steps,
         "opening_step": shown.index(wanted[0]),
+        "job": heatmap.of(trace),
         "diff": changes,
         "thinned": list(dict.fromkeys(thinned)),
         "missing": {"memory": memory.NOT_RECORDED, "modules": top.NOT_RECORDED["module"]},

@@ -33,7 +33,7 @@ def of(trace: Trace) -> dict[str, Any] | None:
         "causes": [
             f"Rank {rank} takes {units.duration(part['time_ns'])}, where "
             f"{units.duration(part['typical_ns'])} is typical: {view.label(part)}"
-            for rank in answer["stragglers"][: view.EXPLAINED]
+            for rank in answer["late_ranks"][: view.EXPLAINED]
             for part in excess[rank][:2]
         ],
         "warnings": answer["warnings"],
