@@ -16,7 +16,7 @@ import polars as pl
 from stepstats.formats.source import Source
 from stepstats.trace import units
 
-BATCH_BYTES = 1 << 20
+BATCH_BYTES = 4 << 20
 MAX_EVENT_BYTES = 16 << 20
 MAX_METADATA_BYTES = 64 << 20
 # Levels of objects and lists in one event, itself included.
@@ -62,10 +62,11 @@ def time_ns(micros: pl.Expr) -> pl.Expr:
 class Events(Generic[E]):
     """Iterate once for the batches. `metadata` and `warnings` are complete after that."""
 
-    def __init__(self, source: Source, event_type: type[E]) -> None:
+    def __init__(self, source: Source, event_type: type[E], batch_bytes: int | None = None) -> None:
         # The text outside the list of events.
         self.metadata = b""
         self._source = source
+        self._batch_bytes = batch_bytes or BATCH_BYTES
         self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         self._one = msgspec.json.Decoder(event_type, strict=False)
         self._read = self._unreadable = 0
@@ -77,7 +78,7 @@ class Events(Generic[E]):
         try:
             for chunk in chunks:
                 text += chunk
-                if len(text) >= (MAX_METADATA_BYTES if self._ended else BATCH_BYTES):
+                if len(text) >= (MAX_METADATA_BYTES if self._ended else self._batch_bytes):
                     yield self._take(text, chunks)
             yield self._take_batch(text) + self._take_one_by_one(text, is_last=True)
         except RecursionError as error:
@@ -119,7 +120,7 @@ class Events(Generic[E]):
         if len(text) > MAX_EVENT_BYTES and not self._ended:
             raise self._too_long("an event", MAX_EVENT_BYTES)
         # One event fills the batch. Read well ahead, so as not to scan it again for every chunk.
-        if len(text) >= BATCH_BYTES:
+        if len(text) >= self._batch_bytes:
             wanted = len(text) + BATCH_BYTES
             while len(text) < wanted and (chunk := next(chunks, b"")):
                 text += chunk

@@ -15,6 +15,8 @@ from stepstats.formats import json_events
 from stepstats.formats.source import Source
 
 _ABSENT = Raw(b"")
+# Each batch is passed over several times, which is quicker while it fits in the CPU's cache.
+_BATCH_BYTES = 256 << 10
 
 
 class Arguments(Struct, gc=False):
@@ -92,9 +94,9 @@ _MEMORY_NUMBERS = [
 
 
 def decode(source: Source) -> Events:
-    batches = json_events.Events(source, Event)
+    batches = json_events.Events(source, Event, _BATCH_BYTES)
     calls: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
-    ids, starts, durations, memory = [], [], [], [_memory([])]
+    ids, starts, durations, memory, times = [], [], [], [_memory([])], []
     for batch in batches:
         spans = [event for event in batch if event.ph == "X"]
         ids.append(_ids(spans, calls))
@@ -104,6 +106,7 @@ def decode(source: Source) -> Events:
         instants = [e for e in batch if e.ph in "iI" and e.name in ("[memory]", "[OutOfMemory]")]
         if instants:
             memory.append(_memory(instants))
+            times.append(_SEPARATOR.join([event.ts for event in instants]))
     rank = re.search(
         rb'"distributedInfo"\s*:\s*\{.*?"rank"\s*:\s*(\d{1,9})', batches.metadata, re.DOTALL
     )
@@ -113,7 +116,7 @@ def decode(source: Source) -> Events:
         .hstack([_times_ns("start_ns", starts), _times_ns("duration_ns", durations)])
         .rechunk(),
         _calls(list(calls)),
-        pl.concat(memory, rechunk=True),
+        pl.concat(memory, rechunk=True).with_columns(_times_ns("start_ns", times), duration_ns=0),
         rank=int(rank[1]) if rank else 0,
         base_ns=min(int(base[1]), 2**61) if base else 0,
         warnings=batches.warnings,
@@ -177,8 +180,7 @@ def _memory(events: list[Event]) -> pl.DataFrame:
     columns += [
         _column(n, list(map(attrgetter(n), arguments)), pl.Int64()) for n in _MEMORY_NUMBERS
     ]
-    columns.append(_times_ns("start_ns", [bytes(event.ts) for event in events]))
-    return pl.DataFrame(columns).with_columns(duration_ns=0)
+    return pl.DataFrame(columns)
 
 
 def _column(name: str, values: Sequence[Any], dtype: pl.DataType) -> pl.Series:
