@@ -215,6 +215,24 @@ def test_a_sleep_fails_the_gate_and_names_its_module(runs):
     assert "Passed" in output("diff", runs / "slow", runs / "base", "--fail-over", "time=10%")
 
 
+def test_a_sleep_after_a_modules_last_op_is_still_its_own(tmp_path):
+    import torch
+
+    class Last(torch.nn.Linear):
+        def forward(self, x):
+            result = super().forward(x)
+            time.sleep(self.pause_s)
+            return result
+
+    model = torch.nn.Sequential(Last(4, 4), torch.nn.Linear(4, 4))
+    for name, model[0].pause_s in (("base", 0), ("slow", 0.2)):
+        recorder = stepstats.Recorder(tmp_path / name)
+        for _ in range(3):
+            recorder.run(model, torch.ones(4))
+    assert answer("diff", tmp_path / "base", tmp_path / "slow")["rows"][0]["name"] == "0"
+    assert answer("path", tmp_path / "slow")["modules"][0]["name"] == "0"
+
+
 def test_a_kept_buffer_is_first_with_its_size(runs):
     result = answer("diff", runs / "base", runs / "large", "--limit", "1")
     (row,) = result["rows"]

@@ -42,7 +42,10 @@ def side(trace: Trace, by: str) -> Side:
         working, work = _host_work(ops), pl.col("self_ns")
     costs = ops.select(
         "step", "module", "op", "input_shapes", "kind", name=names, work_ns=work * working
-    ).with_columns(_gaps(ops, working, walls))
+    ).with_columns(
+        _gaps(ops, working, walls),
+        gap_name=ops["gap_module"].fill_null(names) if by == "module" else names,
+    )
     peaks = memory.peaks(trace, lifetimes.levels(trace.allocations)).to_dicts()
     # An accelerator's memory is the scarce one, even where the host holds more.
     peak = min(peaks, key=lambda row: device_kind(row["device"] or "cpu") == "cpu", default=None)
@@ -79,8 +82,9 @@ def _gaps(ops: pl.DataFrame, working: pl.Series, walls: pl.DataFrame) -> pl.Seri
     )
     named, phase = ops["module"].is_not_null(), ops["phase"]
     after, before = gaps["id"], gaps["before"]
+    placed = named | ops["gap_module"].is_not_null()
     leaving = (
-        named.gather(before) & ~named.gather(after) & (phase.gather(before) == phase.gather(after))
+        named.gather(before) & ~placed.gather(after) & (phase.gather(before) == phase.gather(after))
     )
     charged = pl.when(leaving | after.is_null()).then("before").otherwise("id")
     sums = gaps.group_by(op_id=charged).agg(pl.col("gap_ns").sum()).drop_nulls()
@@ -101,7 +105,13 @@ def spread(name: str, steps: int) -> pl.Expr:
 def times(of: Side, by: str) -> pl.DataFrame:
     """Per name, medians over steps of the mean over ranks: `ns`, its `gap_ns`, and `variance`."""
     ops = of.ops.filter(pl.col("kind") != "wait")
-    sums = ops.group_by("name", "step").agg(pl.col("work_ns", "gap_ns").sum())
+    work = ops.group_by("name", "step").agg(pl.col("work_ns").sum())
+    gaps = (
+        ops.filter(pl.col("gap_ns") > 0)
+        .group_by("step", name="gap_name")
+        .agg(pl.col("gap_ns").sum())
+    )
+    sums = pl.concat([work, gaps], how="diagonal").group_by("name", "step").sum()
     if by != "module":
         between = sums.group_by("step").agg(pl.col("gap_ns").sum(), name=pl.lit(BETWEEN_OPS))
         parts = [sums.drop("gap_ns"), between.filter(pl.col("gap_ns") > 0)]

@@ -88,7 +88,9 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
         "wait_ns": int(pieces["wait_ns"].sum()),
         "dataflow_ns": dataflow_ns,
         "parts": parts(pieces["part"]),
-        "modules": parts(top.module_names(ops).gather(pieces["id"])),
+        "modules": parts(
+            pieces["gap_module"].fill_null(top.module_names(ops).gather(pieces["id"]))
+        ),
         "nodes": cast(list[Node], on_path.sort("start_ns", "id").to_dicts()),
         "off_path": cast(list[Node], off_path.sort(-pl.col("duration_ns"), "id").to_dicts()),
         "warnings": [
@@ -103,13 +105,13 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
 def critical_pieces(graph: dependencies.Graph) -> pl.DataFrame:
     """The path's stretches in order: the op `id`, `work_ns` or `wait_ns`, and what `part` it is.
 
-    A gap goes to the op that follows it.
+    A gap goes to the op that follows it, with the `gap_module` where it was spent if that is known.
     """
     moments = graph.critical()
     owner = graph.owner[moments]
     ids = np.where(owner >= 0, owner, graph.op[moments])
     kind, is_gap = pl.col("kind"), pl.col("is_gap")
-    pieces = graph.ops.select("id", "kind", "phase")[ids].with_columns(
+    pieces = graph.ops.select("id", "kind", "phase", "gap_module")[ids].with_columns(
         is_gap=owner < 0, lag_ns=graph.lag_ns[moments]
     )
     part = (
@@ -129,7 +131,11 @@ def critical_pieces(graph: dependencies.Graph) -> pl.DataFrame:
     )
     waits = is_gap | (kind == "sync") | (pl.col("phase") == "data").fill_null(False)
     return pieces.filter(kind != "wait").select(
-        "id", part=part, work_ns=pl.col("lag_ns") * ~waits, wait_ns=pl.col("lag_ns") * waits
+        "id",
+        pl.when(is_gap).then("gap_module"),
+        part=part,
+        work_ns=pl.col("lag_ns") * ~waits,
+        wait_ns=pl.col("lag_ns") * waits,
     )
 
 

@@ -35,6 +35,7 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "input_shapes": Text,
         "flops": Int,
         "moved_bytes": Int,
+        "gap_module": Text,
     },
     "allocations": {
         "id": Int,

@@ -44,6 +44,7 @@ class Details(_message.Message):
         INPUT_SHAPES_FIELD_NUMBER: _builtins.int
         FLOPS_FIELD_NUMBER: _builtins.int
         MOVED_BYTES_FIELD_NUMBER: _builtins.int
+        GAP_MODULE_FIELD_NUMBER: _builtins.int
         record: _builtins.int
         """Position among all of step_stats' node_stats, which gives name, times and outputs."""
         step: _builtins.int
@@ -59,6 +60,7 @@ class Details(_message.Message):
         input_shapes: _builtins.str
         flops: _builtins.int
         moved_bytes: _builtins.int
+        gap_module: _builtins.str
         def __init__(
             self,
             *,
@@ -76,13 +78,16 @@ class Details(_message.Message):
             input_shapes: _builtins.str | None = ...,
             flops: _builtins.int | None = ...,
             moved_bytes: _builtins.int | None = ...,
+            gap_module: _builtins.str | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_flops", b"_flops", "_input_shapes", b"_input_shapes", "_lane", b"_lane", "_line", b"_line", "_module", b"_module", "_moved_bytes", b"_moved_bytes", "_parent", b"_parent", "_phase", b"_phase", "_placement", b"_placement", "flops", b"flops", "input_shapes", b"input_shapes", "lane", b"lane", "line", b"line", "module", b"module", "moved_bytes", b"moved_bytes", "parent", b"parent", "phase", b"phase", "placement", b"placement"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_flops", b"_flops", "_gap_module", b"_gap_module", "_input_shapes", b"_input_shapes", "_lane", b"_lane", "_line", b"_line", "_module", b"_module", "_moved_bytes", b"_moved_bytes", "_parent", b"_parent", "_phase", b"_phase", "_placement", b"_placement", "flops", b"flops", "gap_module", b"gap_module", "input_shapes", b"input_shapes", "lane", b"lane", "line", b"line", "module", b"module", "moved_bytes", b"moved_bytes", "parent", b"parent", "phase", b"phase", "placement", b"placement"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_flops", b"_flops", "_input_shapes", b"_input_shapes", "_lane", b"_lane", "_line", b"_line", "_module", b"_module", "_moved_bytes", b"_moved_bytes", "_parent", b"_parent", "_phase", b"_phase", "_placement", b"_placement", "device", b"device", "flops", b"flops", "input_shapes", b"input_shapes", "kind", b"kind", "lane", b"lane", "line", b"line", "module", b"module", "moved_bytes", b"moved_bytes", "op", b"op", "parent", b"parent", "phase", b"phase", "placement", b"placement", "record", b"record", "step", b"step"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_flops", b"_flops", "_gap_module", b"_gap_module", "_input_shapes", b"_input_shapes", "_lane", b"_lane", "_line", b"_line", "_module", b"_module", "_moved_bytes", b"_moved_bytes", "_parent", b"_parent", "_phase", b"_phase", "_placement", b"_placement", "device", b"device", "flops", b"flops", "gap_module", b"gap_module", "input_shapes", b"input_shapes", "kind", b"kind", "lane", b"lane", "line", b"line", "module", b"module", "moved_bytes", b"moved_bytes", "op", b"op", "parent", b"parent", "phase", b"phase", "placement", b"placement", "record", b"record", "step", b"step"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__flops: _TypeAlias = _typing.Literal["flops"]  # noqa: Y015
         _WhichOneofArgType__flops: _TypeAlias = _typing.Literal["_flops", b"_flops"]  # noqa: Y015
+        _WhichOneofReturnType__gap_module: _TypeAlias = _typing.Literal["gap_module"]  # noqa: Y015
+        _WhichOneofArgType__gap_module: _TypeAlias = _typing.Literal["_gap_module", b"_gap_module"]  # noqa: Y015
         _WhichOneofReturnType__input_shapes: _TypeAlias = _typing.Literal["input_shapes"]  # noqa: Y015
         _WhichOneofArgType__input_shapes: _TypeAlias = _typing.Literal["_input_shapes", b"_input_shapes"]  # noqa: Y015
         _WhichOneofReturnType__lane: _TypeAlias = _typing.Literal["lane"]  # noqa: Y015
@@ -101,6 +106,8 @@ class Details(_message.Message):
         _WhichOneofArgType__placement: _TypeAlias = _typing.Literal["_placement", b"_placement"]  # noqa: Y015
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__flops) -> _WhichOneofReturnType__flops | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__gap_module) -> _WhichOneofReturnType__gap_module | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__input_shapes) -> _WhichOneofReturnType__input_shapes | None: ...
         @_typing.overload

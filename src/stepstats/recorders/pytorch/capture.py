@@ -17,7 +17,7 @@ from stepstats.recorders.pytorch import buffers, compiled, dataflow, internals, 
 from stepstats.recorders.pytorch.census import SIGHTING_COLUMNS, Census
 from stepstats.recorders.pytorch.frames import Frames
 from stepstats.trace.model import Trace, make_trace
-from stepstats.trace.schema import is_host
+from stepstats.trace.schema import end_ns, is_host
 
 _SKEW_NS = 1000
 _SHORTAGE = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc")
@@ -108,16 +108,25 @@ class TorchCapture(Capture):
         return trace, ops
 
     def _placed_in_source(self, events: pl.DataFrame, module_names: dict[int, str]) -> pl.DataFrame:
-        """Add the `module` and `line` that Python was in."""
+        """Add the `module`, `line` and `gap_module` that Python was in."""
         # Just inside the op, so that a small difference between the two clocks does not matter.
         inside_ns = pl.col("start_ns") + (pl.col("duration_ns") // 2).clip(upper_bound=_SKEW_NS)
         events = events.with_columns(step=0, time_ns=inside_ns).sort("time_ns", maintain_order=True)
-        for changes in (self._frames.lines(), self._frames.modules(module_names)):
-            events = events.join_asof(changes.sort("time_ns", maintain_order=True), on="time_ns")
+        modules = self._frames.modules(module_names).sort("time_ns", maintain_order=True)
+        for changes in (self._frames.lines().sort("time_ns", maintain_order=True), modules):
+            events = events.join_asof(changes, on="time_ns")
+        events = events.sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
         followed = is_host & (pl.col("lane") == self._lane) & (not self._frames.displaced)
-        return events.with_columns(
-            pl.when(followed).then(name).alias(name) for name in ("module", "line")
-        ).sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
+
+        # If one stretch of Python fills most of a gap between ops, it covers the gap's middle.
+        idle_since_ns = pl.when(followed & (pl.col("kind") == "op")).then(end_ns).cum_max()
+        gap_ns = pl.col("start_ns") - idle_since_ns.forward_fill().shift()
+        middle_ns = events.select(pl.when(gap_ns > 0).then(pl.col("start_ns") - gap_ns // 2))[:, 0]
+        changed = modules["time_ns"].search_sorted(middle_ns.fill_null(0), side="right")
+        gap_module = pl.concat([modules["module"].clear(1), modules["module"]]).gather(changed)
+        return events.with_columns(gap_module=gap_module).with_columns(
+            pl.when(followed).then(name).alias(name) for name in ("module", "line", "gap_module")
+        )
 
 
 def _failure(
