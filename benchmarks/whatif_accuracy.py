@@ -15,7 +15,7 @@ from torch import nn
 
 import stepstats
 
-ROUNDS = 15
+ROUNDS, STEPS = 7, 5
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "traces"
 tf1 = tf.compat.v1
 torch.set_num_threads(1)
@@ -92,11 +92,12 @@ for case in (transformer, conv_net, parallel_branches):
     errors, replay_errors, naive_errors = [], [], []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as folder:
-            seconds(*slow)
-            stepstats.Recorder(folder).run(*slow)
+            recorder = stepstats.Recorder(folder, skip=1)
+            for _ in range(1 + STEPS):
+                recorder.run(*slow)
             replay = stepstats.whatif(stepstats.load(folder), {pattern: 4})
         seconds(*cheap)
-        rerun_ns = 1e9 * statistics.median(seconds(*cheap) for _ in range(3))
+        rerun_ns = 1e9 * sum(seconds(*cheap) for _ in range(STEPS))
         errors.append(replay["predicted_ns"] / rerun_ns - 1)
         replay_errors.append(replay["replay_error"])
         subtracted_ns = replay["measured_ns"] - 0.75 * replay["speedups"][0]["time_ns"]

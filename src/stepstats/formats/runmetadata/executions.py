@@ -89,7 +89,7 @@ def _unlabelled(graphs: Iterable[GraphDef]) -> tuple[pl.DataFrame, pl.DataFrame]
 
     Each is a table of inputs, with the key of the Recv or the constant as `owner`.
     """
-    sent, received, controls = {}, {}, set()
+    sent, received, controls = {}, {}, set[tuple[str, str]]()
     for node in (node for graph in graphs for node in graph.node):
         if node.op in ("_Send", "_HostSend") and node.input:
             sent[node.attr["tensor_name"].s] = node.input[0]

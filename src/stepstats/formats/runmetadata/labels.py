@@ -21,11 +21,11 @@ def split(executions: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     inputs = columns.flatten(rows.select("record", input=text.str.split(",")), "input")
     # A slice of a label would keep all the labels in memory.
     types = rows["op"].drop_nulls().unique().to_list()
-    op = pl.when(is_call).then(pl.col("op").cast(pl.Enum(types)).cast(pl.String))
+    op: pl.Expr = pl.when(is_call).then(pl.col("op").cast(pl.Enum(types)).cast(pl.String))
     if not rows.select(is_call.all()).item():
         # A kernel's label can be "node:Op", and then details.
         typed = label.str.starts_with(pl.col("node") + ":")
-        op = op.otherwise(pl.when(typed).then(label.str.extract(r":(\w+)")))
+        op = op.fill_null(pl.when(typed).then(label.str.extract(r":(\w+)")))
     commas, controls = (text.str.count_matches(sign, literal=True).cast(pl.Int32) for sign in ",^")
     rows = rows.with_columns(op=op, arity=(commas + 1 - controls).fill_null(0))
     return rows.drop("label", "input"), parsed(inputs)

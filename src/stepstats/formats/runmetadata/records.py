@@ -44,7 +44,7 @@ def decode(payload: bytes) -> Records:
             fields = columns.decode(RecordsFrame, [chunk])
             devices[entry] = fields["device"].item() or devices[entry]
             names = columns.flatten(fields.select("thread_names"), "thread_names")
-            thread_names += [(entry, *pair) for pair in names.iter_rows()]
+            thread_names += [(entry, thread, name) for thread, name in names.iter_rows()]
             batch = columns.flatten(fields.select("node_stats"), "node_stats")
             parts.append(_flat(batch, count, entry))
             count += len(batch)
@@ -118,8 +118,8 @@ def _flat(batch: pl.DataFrame, first_record: int, entry: int) -> tuple[pl.DataFr
 def _with_shapes(outputs: pl.DataFrame) -> pl.DataFrame:
     encoded = outputs["shape"].drop_nulls().unique()
     sizes = pl.col("dim").list.eval(pl.element().struct["size"])
-    shapes = columns.decode(TensorShapeProto, encoded.to_list())
-    shapes = shapes.select(pl.when(~pl.col("unknown_rank")).then(sizes)).to_series()
+    protos = columns.decode(TensorShapeProto, encoded.to_list())
+    shapes = protos.select(pl.when(~pl.col("unknown_rank")).then(sizes)).to_series()
     places = outputs["shape"].replace_strict(
         encoded, range(len(encoded)), default=None, return_dtype=pl.UInt32
     )
