@@ -65,7 +65,7 @@ def test_the_timeline_zooms_pans_and_searches(browser, run):
         expect(page.locator("#range")).to_contain_text("shown")
         zoomed = picture(page)
         page.keyboard.press("ArrowRight")
-        page.wait_for_timeout(100)
+        page.wait_for_function("old => lanes.toDataURL() !== old", arg=zoomed)
         assert len({whole, zoomed, picture(page)}) == 3
         page.keyboard.press("0")
         expect(page.locator("#range")).to_have_text("Whole step")
@@ -136,7 +136,7 @@ def test_the_op_table_sorts_and_filters_each_step(browser, run):
             page.get_by_label("Step").select_option(str(index))
             page.get_by_placeholder("Filter").fill("aten::mm")
             page.get_by_role("button", name="FLOPs", exact=True).click()
-            page.wait_for_timeout(100)
+            expect(page.locator("[aria-sort]")).to_have_text("FLOPs")
             (row,) = [
                 r for r in answer("top", run, "--step", step)["rows"] if r["name"] == "aten::mm"
             ]

@@ -3,6 +3,7 @@
 import inspect
 import json
 import sys
+import time
 
 import polars as pl
 import pytest
@@ -203,6 +204,12 @@ def test_a_fault_in_the_recorder_is_only_a_warning(tmp_path, monkeypatch):
     with pytest.warns(stepstats.RecordingWarning, match="step 0 is not recorded: ZeroDivision"):
         assert stepstats.Recorder(tmp_path).run(lambda: torch.ones(3).sum()) == 3
     assert not list(tmp_path.iterdir())
+
+
+def test_python_time_before_the_first_op_is_part_of_the_step(tmp_path):
+    trace = record(tmp_path, lambda: time.sleep(0.05) or torch.ones(3))
+    summary = stepstats.summary(trace)
+    assert summary["elapsed_ns"] - summary["wall_ns"] >= 49_000_000
 
 
 def test_a_step_with_no_ops_says_so():

@@ -1,7 +1,7 @@
 /** The frame around the views: tabs, the step picker, the selection and the theme. */
 
 import { render } from "preact";
-import { useEffect, useLayoutEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 import { type Report, readReport } from "./data";
 import { Diff } from "./diff";
 import { duration } from "./format";
@@ -28,7 +28,7 @@ function App({ report }: { report: Report }) {
   // Before the views draw, since the canvas reads its colours from the page.
   document.documentElement.dataset.theme = dark ? "dark" : "light";
 
-  useEffect(() => {
+  useLayoutEffect(() => {
     window.addEventListener("hashchange", () => setView(named()));
     window.addEventListener("keydown", (event) => {
       if (

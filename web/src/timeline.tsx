@@ -1,6 +1,6 @@
 /** Every op of one step, on its thread or stream. */
 
-import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { drawHead, drawLanes, GUTTER, layout, opAt, type Range } from "./canvas";
 import { colour, PHASES } from "./colours";
 import type { Lanes } from "./data";
@@ -111,7 +111,7 @@ function Chart({ step, selection, select, lanes }: ViewProps & { lanes: Lanes })
     select(item ? (item.module ? { module: item.module } : { op: item.op ?? undefined }) : {});
   };
 
-  useEffect(() => {
+  useLayoutEffect(() => {
     const keys: Record<string, () => void> = {
       "+": () => zoom(0.5),
       "=": () => zoom(0.5),

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -46,6 +47,7 @@ class TorchCapture(Capture):
             _running[threading.get_ident()] = self
             undo.callback(_running.pop, threading.get_ident())
             self._undo = undo.pop_all()
+        self._start_ns = time.time_ns()
 
     def run(self, call: Call) -> Any:
         result = call()
@@ -54,6 +56,7 @@ class TorchCapture(Capture):
         return result
 
     def stop(self) -> None:
+        self._end_ns = time.time_ns()
         self._undo.close()
 
     def collect(self) -> Captured:
@@ -98,6 +101,7 @@ class TorchCapture(Capture):
         trace = make_trace(
             "RunMetadata",
             [_DISPLACED] if frames.displaced else [],
+            steps=pl.DataFrame({"start_ns": [self._start_ns], "end_ns": [self._end_ns]}),
             ops=ops,
             allocations=allocations,
             allocators=allocators,
