@@ -2,11 +2,13 @@
 
 import gzip
 import random
+import shutil
+import subprocess
 import sys
 
 import pytest
 from google.protobuf import json_format, text_format
-from helpers import stepstats_process
+from helpers import FIXTURES, stepstats_process
 
 import stepstats
 from stepstats.cli.main import main
@@ -174,3 +176,16 @@ def test_a_changed_byte_never_gives_a_traceback(tmp_path):
             except stepstats.StepstatsError:
                 refused += 1
     assert refused
+
+
+def test_a_reader_that_leaves_early_is_no_failure():
+    command = [sys.executable, "-m", "stepstats", "path", FIXTURES / "recording-v1", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_folder_of_several_recordings_says_so(tmp_path):
+    for name in ("first", "second"):
+        shutil.copytree(FIXTURES / "recording-v1", tmp_path / name)
+    assert any("holds 2 recordings" in warning for warning in stepstats.load(tmp_path).warnings)

@@ -160,6 +160,7 @@ def test_the_commands():
     run = FIXTURES / "recording-v1"
     path = answer("path", run)
     assert 0 < path["dataflow_ns"] < path["length_ns"]
+    assert answer("whatif", run, "--speedup", "(optimizer)=2")["speedups"][0]["ops"] > 0
     assert "between ops" in output("path", run)
     assert "an error of" in output("whatif", run, "--speedup", "aten::*mm=2", "--speedup", "1=3")
     for speedup, cause in [

@@ -159,7 +159,26 @@ def test_loader_workers_are_left_alone(tmp_path):
     assert result.returncode == 0, result.stderr
     summary = answer("summary", tmp_path / "run")
     assert summary["steps"] == 5
+    assert "workers go on loading" in summary["warnings"][0]
     assert "data" in [phase["name"] for phase in summary["phases"]]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_scripts_own_profiler_keeps_working(tmp_path, training):
+    source = f"""
+    optimizer = torch.optim.SGD(model.parameters()) if {training} else None
+    plan = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=1)
+    with torch.profiler.profile(with_stack=True, schedule=plan) as theirs:
+        for _ in range(6):
+            model(x).sum().backward()
+            optimizer and optimizer.step()
+            theirs.step()
+    print(sum(event.name == "aten::relu" for event in theirs.events()))
+    """
+    result = record(tmp_path, source)
+    assert (result.returncode, result.stdout.splitlines()[0]) == (0, "2"), result.stderr
+    assert "another PyTorch profiler" in result.stderr
+    assert ("trains without a torch.optim optimizer" in result.stderr) != training
 
 
 def test_a_trainer_script_runs_unchanged(tmp_path):

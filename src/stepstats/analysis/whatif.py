@@ -13,6 +13,7 @@ from stepstats.analysis import dependencies
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
+from stepstats.trace.scopes import module_or_phase
 
 MIN_FACTOR = 1e-3
 _NAMES = ("module", "op", "node", "phase")
@@ -74,6 +75,7 @@ def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
 
 
 def _matching(ops: pl.DataFrame, pattern: str) -> pl.Series:
+    ops = ops.with_columns(module=module_or_phase)
     names = {column: ops[column].drop_nulls().unique().to_list() for column in _NAMES}
     # Kernel names have brackets of their own, so a name also matches itself.
     whole = re.compile(f"{fnmatch.translate(pattern)}|{re.escape(pattern)}\\Z")

@@ -1,6 +1,7 @@
 """Arguments and output that the commands share."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -26,6 +27,14 @@ PIPED_WIDTH = 80
 MAX_WIDTH = 120
 
 
+def emit(text: str) -> None:
+    """Print to standard output. A reader that leaves early, as `head` does, is no failure."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def tell(message: str) -> None:
     """One line on standard error."""
     from stepstats.views.text import printable
@@ -37,7 +46,7 @@ def tell(message: str) -> None:
 def deliver(answer: Mapping[str, Any], view: str, as_json: bool = False) -> None:
     """Print an answer, as JSON or with the `show` of a module in `views`."""
     if as_json:
-        print(json.dumps(answer, indent=2))
+        emit(json.dumps(answer, indent=2))
     else:
         _draw(import_module(f"stepstats.views.{view}").show, answer)
     for warning in answer["warnings"]:
@@ -54,4 +63,6 @@ def _draw(show: Callable[..., None], answer: Mapping[str, Any]) -> None:
     show(screen, answer)
     text = screen.text()
     text.rstrip()
-    console.print(text)
+    with console.capture() as drawn:
+        console.print(text, end="")
+    emit(drawn.get())

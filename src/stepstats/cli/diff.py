@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Rank, Step, deliver, tell
+from stepstats.cli.common import AsJson, Rank, Step, deliver, emit, tell
 from stepstats.errors import StepstatsError
 
 SCREENFUL = 15
@@ -45,7 +45,7 @@ def diff(
         answer["omitted_rows"] = len(answer["rows"][shown:])
         del answer["rows"][shown:]
     if markdown:
-        print(as_markdown(answer))
+        emit(as_markdown(answer))
     else:
         deliver(answer, "diff", as_json)
     exceeded = [budget for budget in answer["budgets"] if budget["exceeded"]]

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Force, Model, Rank, Step, TracePath, tell
+from stepstats.cli.common import AsJson, Force, Model, Rank, Step, TracePath, emit, tell
+from stepstats.trace import units
 
 if TYPE_CHECKING:
     from stepstats.formats.convert import Converted
@@ -65,8 +66,8 @@ def convert(
 
 def _announce(answer: "Converted", out: Path, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(answer, indent=2))
+        emit(json.dumps(answer, indent=2))
     for warning in answer["warnings"]:
         tell(f"warning: {warning}")
-    count = len(answer["files"])
-    tell(f"wrote {out}" if answer["files"] == [str(out)] else f"wrote {count} files in {out}")
+    written = units.count(len(answer["files"]), "file")
+    tell(f"wrote {out}" if answer["files"] == [str(out)] else f"wrote {written} in {out}")

@@ -32,7 +32,7 @@ def record(
         str, typer.Argument(metavar="SCRIPT", help="A Python script, or an .onnx model.")
     ],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")
+        list[str] | None, typer.Argument(metavar="ARGS", help="The script's arguments.")
     ] = None,
     *,
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to record into.")],
@@ -170,9 +170,9 @@ def _tell_too_few(counter: "Steps", seen: int, skip: int, steps: int) -> None:
 
     if counter.unit is None or seen == 0:
         unit = counter.unit or "optimizer step, module call or session run"
-        tell(f"no {unit} ran on the script's main thread, so nothing was recorded")
+        tell(f"no {unit} ran on the script's main thread, so `record` found no step")
         for advice in counter.advice.values() or ["Mark a step with stepstats.Recorder instead."]:
-            print(advice, file=sys.stderr)
+            print(f"\n{advice}", file=sys.stderr)
         return
     ran = f"the script ran only {units.count(seen, counter.unit)}, too few to skip {skip}"
     if seen > skip:

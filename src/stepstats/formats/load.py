@@ -58,6 +58,9 @@ def load(
     warnings: list[str] = []
     graph = model_at(model)
     traces = read_each(Path(path), lambda source: (source.path, read(source, graph)), warnings)
+    recordings = {file.parent for file, _ in traces if file.match("step-*-rank-*.pb")}
+    if len(recordings) > 1:
+        warnings.append(f"{path} holds {len(recordings)} recordings, which are read as one run")
     trace = concat(list(folders.arranged(dict(traces), warnings).values()))
     return replace(trace, warnings=(*trace.warnings, *warnings)).select(step=step, rank=rank)
 
@@ -153,7 +156,8 @@ def reader_of(source: Source, model: Model | None = None) -> Reader:
             f"{source.path}: a Chrome trace from a producer that stepstats does not know; from "
             "TensorFlow 2 or JAX, open the .xplane.pb file beside it"
         )
-    raise NotATraceError(f"{source.path}: not a trace in any format that stepstats reads")
+    hint = "; `stepstats record` profiles a model" if source.path.suffix == ".onnx" else ""
+    raise NotATraceError(f"{source.path}: not a trace in any format that stepstats reads{hint}")
 
 
 @contextmanager

@@ -13,6 +13,8 @@ def refuse_to_overwrite(path: Path, overwrite: bool) -> None:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """A process killed at any point leaves `path` as it was, or complete."""
+    if path.is_dir():
+        raise StepstatsError(f"{path}: is a folder, and a file is to be written")
     path.parent.mkdir(parents=True, exist_ok=True)
     # Readers pass over hidden files, so one left by a kill between these calls does no harm.
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")

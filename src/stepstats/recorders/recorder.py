@@ -130,7 +130,7 @@ class Recorder:
         """End a step that did not finish. It is kept only if memory ran out."""
         self._reserve.release()
         capture = self._capture
-        with faults_as_warnings("the step that failed is not recorded"), shortage.limits_lifted():
+        with faults_as_warnings("an unfinished step is not recorded"), shortage.limits_lifted():
             self._stop()
             wanted = self._opts.report_tensor_allocations_upon_oom
             if wanted and capture and error and capture.is_out_of_memory(error):

@@ -23,7 +23,8 @@ def check(script: str, as_module: bool) -> None:
         if not script or script[0] == "." or not importlib.util.find_spec(script.split(".")[0]):
             raise StepstatsError(f"{script}: no such module")
     elif not Path(script).is_file():
-        raise StepstatsError(f"{script}: no such script")
+        hint = "; name the script without `python`" if script.startswith("python") else ""
+        raise StepstatsError(f"{script}: no such script{hint}")
 
 
 def run(script: str, arguments: list[str], as_module: bool, steps: Steps) -> int:

@@ -67,7 +67,7 @@ def _headlines(answer: Diff) -> list[str]:
         if time["drift"] is not None:
             notes.append(f"typical op {time['drift']:+.1%}")
         before, after = units.duration(time["base_ns"]), units.duration(time["new_ns"])
-        lines.append(f"Step {before} → {after} ({', '.join(notes)})")
+        lines.append(f"Median step {before} → {after} ({', '.join(notes)})")
     if peak := answer["peak"]:
         before, after = units.size(peak["base_bytes"]), units.size(peak["new_bytes"])
         lines.append(f"Peak {before} → {after} ({peak['new_bytes'] / peak['base_bytes'] - 1:+.1%})")

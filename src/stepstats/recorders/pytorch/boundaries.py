@@ -10,8 +10,17 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from stepstats.recorders.faults import warn
 from stepstats.recorders.hooks import Patches, Steps
 from stepstats.recorders.pytorch import internals
+
+_ADVICE = """To record PyTorch code that has no optimizer or module, mark its step:
+
+    import stepstats
+
+    recorder = stepstats.Recorder("runs/base", skip=2, steps=5)
+    with recorder.step():
+        ..."""
 
 
 class Boundaries:
@@ -22,13 +31,14 @@ class Boundaries:
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._training = False
+        self._training = self._saw_gradients = False
         self._calls = Patches()
         self._patches = Patches()
         self._patches.on_undo(self._calls.undo)
         self._watch_module_calls()
         self._watch_for_optimizers()
         steps.on_finish(self._unhook)
+        steps.advice["pytorch"] = _ADVICE
 
     @contextmanager
     def out_of_sight(self) -> Iterator[None]:
@@ -46,17 +56,27 @@ class Boundaries:
         (self._patches if self._training else self._calls).undo()
 
     def _watch_module_calls(self) -> None:
-        original = torch.nn.Module.__call__
+        original, boundaries = torch.nn.Module.__call__, self
 
+        # PyTorch's own profiler reads the module from this function's `self`.
         @functools.wraps(original)
-        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._begins_step(module):
-                return original(module, *args, **kwargs)
+        def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not boundaries._begins_step(self):
+                return original(self, *args, **kwargs)
+            boundaries._check_for_training(self)
             # Inner modules, and torch.compile, see PyTorch as it is.
-            with self.out_of_sight():
-                return self._steps.run(original.__get__(module), args, kwargs)
+            with boundaries.out_of_sight():
+                return boundaries._steps.run(original.__get__(self), args, kwargs)
 
         self._calls.replace(torch.nn.Module, "__call__", call)
+
+    def _check_for_training(self, module: torch.nn.Module) -> None:
+        if not self._saw_gradients and any(p.grad is not None for p in module.parameters()):
+            self._saw_gradients = True
+            warn(
+                "the script trains without a torch.optim optimizer, so its steps hold only the "
+                "forward pass; put `with recorder.step():` around a whole step instead"
+            )
 
     def _begins_step(self, module: torch.nn.Module) -> bool:
         is_loss = isinstance(module, torch.nn.modules.loss._Loss)

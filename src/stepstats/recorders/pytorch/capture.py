@@ -24,6 +24,10 @@ _SKEW_NS = 1000
 _SHORTAGE = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc")
 _REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 _UNIT_BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_PREFETCHED = (
+    "the DataLoader's workers go on loading while each step is saved, so waiting for input, and "
+    "the step, can be longer than recorded; num_workers=0 shows what loading costs"
+)
 _DISPLACED = "a debugger or tracer started during the step, so it has no modules or lines"
 
 
@@ -31,9 +35,10 @@ class TorchCapture(Capture):
     collects_late = True
 
     def start(self, call: Call | None) -> None:
-        self._profiler = internals.Profiler(with_kernels=not self.warm_up)
         self._census = census = Census()
-        self._frames = Frames(census)
+        self._profiler = internals.Profiler(not self.warm_up, census.profilers())
+        self._frames = Frames(census, self._make_way)
+        self._made_way = False
         self._lane = f"thread {threading.get_native_id()}"
         if call:
             census.look_at((call.args, call.kwargs), "input")
@@ -59,6 +64,11 @@ class TorchCapture(Capture):
         self._end_ns = time.time_ns()
         self._undo.close()
 
+    def _make_way(self) -> None:
+        """Two profilers at once spoil each other's events, and the second to stop raises."""
+        self._made_way = True
+        self.stop()
+
     def collect(self) -> Captured:
         trace, ops = self._trace(None)
         if ops.is_empty():
@@ -78,6 +88,8 @@ class TorchCapture(Capture):
         return self._trace(error)[0]
 
     def _trace(self, error: BaseException | None) -> tuple[Trace, pl.DataFrame]:
+        if self._made_way:
+            raise StepstatsError("another PyTorch profiler started during it, and only one can run")
         events, census, frames = self._profiler.events(), self._census, self._frames
         existing = [module for ref in census.modules if (module := ref()) is not None]
         module_names, parameters = names.name_modules(
@@ -98,9 +110,10 @@ class TorchCapture(Capture):
             ops, memory, census.held(), sightings, parameters
         )
         tensors, edges = dataflow.to_tables(ops, inputs.drop_nulls("op_id"), allocations, sightings)
+        prefetches = ops["op"].str.contains("#_MultiProcessingDataLoaderIter", literal=True).any()
         trace = make_trace(
             "RunMetadata",
-            [_DISPLACED] if frames.displaced else [],
+            [_DISPLACED] * frames.displaced + [_PREFETCHED] * prefetches,
             steps=pl.DataFrame({"start_ns": [self._start_ns], "end_ns": [self._end_ns]}),
             ops=ops,
             allocations=allocations,

@@ -48,7 +48,9 @@ class Census:
     """Holds no reference that would keep a tensor alive."""
 
     def __init__(self) -> None:
-        found = instances(torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+        profiler = torch.autograd.profiler.profile
+        found = instances(torch.Tensor, torch.nn.Module, torch.optim.Optimizer, profiler)
+        self._profilers = [weakref.ref(item) for item in found if isinstance(item, profiler)]
         modules = [item for item in found if isinstance(item, torch.nn.Module)]
         optimizers = [item for item in found if isinstance(item, torch.optim.Optimizer)]
         tensors = [item for item in found if isinstance(item, torch.Tensor)]
@@ -74,6 +76,9 @@ class Census:
                         weakref.ref(storage, partial(_stamp, self._freed_ns, key))
                     )
         self.look_at_state()
+
+    def profilers(self) -> list[torch.autograd.profiler.profile]:
+        return _alive(self._profilers)
 
     def look_at(self, value: Any, category: str | None = None) -> None:
         """Note where the tensors in `value` are now."""

@@ -36,7 +36,9 @@ _GENERATED = ("<frozen", "<eval_with_key>", "torchinductor", "/sympy/", "/networ
 class Frames:
     """Follows the thread that starts it."""
 
-    def __init__(self, census: Census) -> None:
+    def __init__(self, census: Census, make_way: Callable[[], None]) -> None:
+        """`make_way` is called just before the program starts a PyTorch profiler of its own."""
+        self._make_way = make_way
         self.displaced = False
         self.called: dict[int, torch.nn.Module] = {}
         self._census = census
@@ -104,6 +106,10 @@ class Frames:
                 return None
             if code is internals.OPTIMIZER_STEP:
                 self._enter_optimizer(frame)
+                return None
+            if code is internals.PROFILER_START:
+                with suppress(Exception):
+                    self._make_way()
                 return None
             self._codes.append(code)
             tracer = self._tracers[id(code)] = self._line_tracer(code)

@@ -28,6 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 RANGE_ENTRY = torch.autograd.profiler.record_function.__enter__.__code__
+PROFILER_START = torch.autograd.profiler.profile._prepare_trace.__code__
 OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 _LOG_ERRORS_ONLY = 2
@@ -56,12 +57,14 @@ class Events:
 
 
 class Profiler:
-    def __init__(self, with_kernels: bool) -> None:
+    def __init__(self, with_kernels: bool, others: list[torch.autograd.profiler.profile]) -> None:
         if torch.__version__ < OLDEST_VERSION:
             raise StepstatsError(
                 f"recording needs PyTorch {OLDEST_VERSION} or later, not {torch.__version__}"
             )
-        if torch.autograd.profiler._is_profiler_enabled:
+        # One on a schedule is prepared a step before it is enabled.
+        prepared = any(other.entered and other.kineto_results is None for other in others)
+        if prepared or torch.autograd.profiler._is_profiler_enabled:
             raise StepstatsError("another PyTorch profiler is running, and only one can")
         # Kineto would print two lines for every step.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -82,9 +85,8 @@ class Profiler:
 
     def stop(self) -> None:
         _log_level().value = self._log_level
-        if not torch.autograd.profiler._is_profiler_enabled:
-            raise StepstatsError("the program ran a PyTorch profiler of its own during the step")
-        self._profile.__exit__(None, None, None)
+        if self._profile.kineto_results is None:
+            self._profile.__exit__(None, None, None)
 
     def stop_in_forked_child(self) -> None:
         """A data loader's worker would otherwise collect events for as long as it lives."""

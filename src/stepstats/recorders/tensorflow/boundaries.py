@@ -10,6 +10,8 @@ from stepstats.recorders.hooks import Patches, Steps
 ADVICE = """\
 A tf.function or Keras script needs these lines, and is then run with python:
 
+    import stepstats
+
     recorder = stepstats.Recorder("runs/base", skip=2, steps=3)
     loss = recorder.run(train_step, batch)  # was: train_step(batch)
 
