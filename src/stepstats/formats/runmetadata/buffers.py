@@ -1,9 +1,11 @@
 """TensorFlow's allocation records and outputs as buffers with lifetimes."""
 
+import numpy as np
 import polars as pl
 
 from stepstats.formats import columns
 from stepstats.trace import lifetimes
+from stepstats.trace.intervals import as_links
 from stepstats.trace.schema import conform, end_ns
 
 
@@ -56,9 +58,12 @@ def _read_by(edges: pl.DataFrame, tensors: pl.DataFrame) -> pl.Series:
     def port(op: str) -> pl.Expr:
         return (pl.col(op).cast(pl.Int64) * 2**31 + pl.col("slot")).alias("port")
 
-    known = tensors.select(port("op_id"), "allocation").drop_nulls().unique("port")
-    found = edges.select(port("producer")).join(known, on="port", how="left", maintain_order="left")
-    return found["allocation"]
+    known = tensors.select(port("op_id"), "allocation").drop_nulls().sort("port")
+    # Edges come in nearly the order of their tensors, which makes a search quicker than a join.
+    wanted = edges.select(port("producer").fill_null(-1)).to_series().to_numpy()
+    ports = np.append(known["port"].to_numpy(), 2**63 - 1)
+    places = np.searchsorted(ports, wanted)
+    return known["allocation"].gather(as_links(np.where(ports[places] == wanted, places, -1)))
 
 
 def _with_turns(rows: pl.DataFrame, *key: str) -> pl.DataFrame:

@@ -1,8 +1,10 @@
 """A record's label, "name = Op(input, input:1, ^control)", as its op type and its inputs."""
 
+from typing import Literal
+
 import polars as pl
 
-from stepstats.formats import columns
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
 def key(node: pl.Expr) -> pl.Expr:
@@ -16,24 +18,25 @@ def split(executions: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     label = pl.col("label")
     call = label.str.splitn(" = ", 2).struct[1].str.strip_suffix(")").str.splitn("(", 2)
     rows = executions.with_columns(call.struct.rename_fields(["op", "input"]).struct.unnest())
-    is_call = label.str.ends_with(")") & pl.col("input").is_not_null()
-    text = pl.when(is_call & (pl.col("input") != "")).then("input")
-    inputs = columns.flatten(rows.select("record", input=text.str.split(",")), "input")
+    is_call = rows.select(label.str.ends_with(")") & pl.col("input").is_not_null()).to_series()
+    lists = rows.select("record", "input").filter(is_call, pl.col("input") != "")
+    inputs = parsed(lists.with_columns(pl.col("input").str.split(", ")).explode("input"))
     # A slice of a label would keep all the labels in memory.
-    types = rows["op"].drop_nulls().unique().to_list()
-    op: pl.Expr = pl.when(is_call).then(pl.col("op").cast(pl.Enum(types)).cast(pl.String))
-    if not rows.select(is_call.all()).item():
+    op = rows["op"].cast(pl.Enum(rows["op"].drop_nulls().unique())).cast(pl.String)
+    if not is_call.all():
         # A kernel's label can be "node:Op", and then details.
-        typed = label.str.starts_with(pl.col("node") + ":")
-        op = op.fill_null(pl.when(typed).then(label.str.extract(r":(\w+)")))
-    commas, controls = (text.str.count_matches(sign, literal=True).cast(pl.Int32) for sign in ",^")
-    rows = rows.with_columns(op=op, arity=(commas + 1 - controls).fill_null(0))
-    return rows.drop("label", "input"), parsed(inputs)
+        typed = pl.when(label.str.starts_with(pl.col("node") + ":")).then(
+            label.str.extract(r":(\w+)")
+        )
+        op = op.zip_with(is_call, rows.select(typed).to_series())
+    readers = inputs["record"].filter(~inputs["control"])
+    first, last = (readers.search_sorted(rows["record"], side=side) for side in _SIDES)
+    return rows.drop("label", "input").with_columns(op, arity=last - first), inputs
 
 
 def parsed(inputs: pl.DataFrame) -> pl.DataFrame:
     """Replace `input`, such as "node:1", by `key`, `slot` and `control`."""
-    name = pl.col("input").str.strip_chars_start(" ")
+    name = pl.col("input")
     parts = inputs.with_columns(
         name.str.strip_prefix("^")
         .str.splitn(":", 2)
