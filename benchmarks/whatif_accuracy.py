@@ -15,7 +15,7 @@ from torch import nn
 
 import stepstats
 
-ROUNDS, STEPS = 7, 5
+ROUNDS, STEPS = 10, 3
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "traces"
 tf1 = tf.compat.v1
 torch.set_num_threads(1)
@@ -87,25 +87,30 @@ def seconds(target, *arguments):
     return time.perf_counter() - start
 
 
+def recorded(call):
+    with tempfile.TemporaryDirectory() as folder:
+        recorder = stepstats.Recorder(folder, skip=1)
+        for _ in range(1 + STEPS):
+            recorder.run(*call)
+        return [stepstats.load(file) for file in Path(folder).iterdir()]
+
+
 for case in (transformer, conv_net, parallel_branches):
     pattern, slow, cheap = case()
-    errors, replay_errors, naive_errors = [], [], []
+    replays, recorded_ns, plain_ns = [], [], []
     for _ in range(ROUNDS):
-        with tempfile.TemporaryDirectory() as folder:
-            recorder = stepstats.Recorder(folder, skip=1)
-            for _ in range(1 + STEPS):
-                recorder.run(*slow)
-            replay = stepstats.whatif(stepstats.load(folder), {pattern: 4})
-        seconds(*cheap)
-        rerun_ns = 1e9 * sum(seconds(*cheap) for _ in range(STEPS))
-        errors.append(replay["predicted_ns"] / rerun_ns - 1)
-        replay_errors.append(replay["replay_error"])
-        subtracted_ns = replay["measured_ns"] - 0.75 * replay["speedups"][0]["time_ns"]
-        naive_errors.append(subtracted_ns / rerun_ns - 1)
+        replays += [stepstats.whatif(step, {pattern: 4}) for step in recorded(slow)]
+        recorded_ns += [stepstats.summary(step)["wall_ns"] for step in recorded(cheap)]
+        plain_ns += [1e9 * seconds(*cheap) for _ in range(STEPS)]
+    median = statistics.median
+    predicted_ns = median(replay["predicted_ns"] for replay in replays)
+    subtracted_ns = median(r["measured_ns"] - 0.75 * r["speedups"][0]["time_ns"] for r in replays)
+    errors = [replay["replay_error"] for replay in replays]
     print(
-        f"{case.__name__}: prediction {statistics.median(errors):+.1%} (from {min(errors):+.0%} to "
-        f"{max(errors):+.0%}); plain subtraction {statistics.median(naive_errors):+.1%}; "
-        f"unchanged replay at worst {min(replay_errors):+.1%}"
+        f"{case.__name__}: {predicted_ns / median(recorded_ns) - 1:+.1%} against a recorded rerun, "
+        f"{predicted_ns / median(plain_ns) - 1:+.1%} against a plain one; subtraction "
+        f"{subtracted_ns / median(recorded_ns) - 1:+.1%}; unchanged replay {median(errors):+.1%}, "
+        f"at worst {min(errors):+.1%}"
     )
 
 for path in sorted(SHARED.glob("[ktx]*/*")):

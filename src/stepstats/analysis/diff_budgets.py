@@ -58,7 +58,8 @@ def time_budget(time: Time | None, rows: pl.DataFrame, limit: float, warnings: l
     # A quicker machine can hide a slower module, as a busier one can fake it.
     quicker = min(max(time["drift"] or 0, -MAX_DRIFT), 0)
     net = (1 + change) / (1 + quicker) - 1
-    if not over and proven and change > 0 and net > limit:
+    really_quicker = -change_ns > (time["noise_ns"] or 0)
+    if not over and proven and not really_quicker and net > limit:
         over = True
         reason = (
             f"step time {change:+.1%}, or {net:+.1%} allowing for other ops that ran quicker, "
