@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from stepstats.analysis.devices import op_spans
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints
@@ -83,7 +84,7 @@ def slowest_rank(trace: Trace) -> tuple[Trace, list[str]]:
         )
     if trace.steps["rank"].n_unique() == 1:
         return trace, []
-    lengths = intervals.union_ns(_step_spans(trace.ops), ["rank"]).sort(-pl.col("union_ns"), "rank")
+    lengths = intervals.union_ns(op_spans(trace.ops), ["rank"]).sort(-pl.col("union_ns"), "rank")
     rank = next(iter(lengths["rank"]), trace.ops["rank"][0])
     return trace.select(rank=rank), [f"this is rank {rank}, the slowest; --rank chooses another"]
 
@@ -185,14 +186,9 @@ def _in_order(start_ns: Ints, end_ns: Ints) -> Ints:
     return keys.select(pl.arg_sort_by(keys.columns).cast(pl.Int64))[:, 0].to_numpy()
 
 
-def _step_spans(ops: pl.DataFrame) -> pl.DataFrame:
-    timed = ops.select("rank", "step", "kind", "start_ns", end_ns).filter(pl.col("kind") != "wait")
-    return timed.group_by("rank", "step").agg(pl.col("start_ns").min(), pl.col("end_ns").max())
-
-
 def _without_pauses(times_ns: Ints, ops: pl.DataFrame) -> Ints:
     """Sorted times, after a 0 for the beginning, on a clock that runs only during steps."""
-    spans = intervals.merged(_step_spans(ops))
+    spans = intervals.merged(op_spans(ops))
     if spans.is_empty():
         return np.zeros(len(times_ns) + 1, np.int64)
     starts, lengths = spans["start_ns"].to_numpy(), (spans["end_ns"] - spans["start_ns"]).to_numpy()

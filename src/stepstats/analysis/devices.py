@@ -38,7 +38,7 @@ class Device(TypedDict):
 
 def step_walls(trace: Trace) -> pl.DataFrame:
     """Per rank and step, `wall_ns`: from the first op's start to the last op's end."""
-    return _op_spans(trace).select(*STEP_KEY, wall_ns=pl.col("end_ns") - pl.col("start_ns"))
+    return op_spans(trace.ops).select(*STEP_KEY, wall_ns=pl.col("end_ns") - pl.col("start_ns"))
 
 
 def elapsed_ns(trace: Trace) -> int:
@@ -139,8 +139,9 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
     ).filter(pl.col("idle_ns") > 0)
 
 
-def _op_spans(trace: Trace) -> pl.DataFrame:
-    ops = trace.ops.select(*STEP_KEY, "kind", "start_ns", end_ns).filter(pl.col("kind") != "wait")
+def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
+    """Per rank and step, the first op's start and the last op's end."""
+    ops = ops.select(*STEP_KEY, "kind", "start_ns", end_ns).filter(pl.col("kind") != "wait")
     return (
         ops.group_by(STEP_KEY).agg(pl.col("start_ns").min(), pl.col("end_ns").max()).sort(STEP_KEY)
     )
@@ -148,7 +149,7 @@ def _op_spans(trace: Trace) -> pl.DataFrame:
 
 def _step_spans(trace: Trace) -> pl.DataFrame:
     """Each step's marked bounds, and the span of its ops, which an accelerator can run past."""
-    return pl.concat([trace.steps, _op_spans(trace)]).drop_nulls()
+    return pl.concat([trace.steps, op_spans(trace.ops)]).drop_nulls()
 
 
 def _sums(rows: pl.DataFrame) -> dict[tuple[Any, ...], int]:

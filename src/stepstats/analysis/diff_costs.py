@@ -28,14 +28,12 @@ class Side:
 
 def side(trace: Trace, by: str) -> Side:
     ops, walls = trace.ops, devices.step_walls(trace)
-    launcher = intervals.nearest(ops["parent"], ops["kind"].is_in(["op", "range"]))
-    owner = ops.select(pl.when(is_device_work).then(launcher).fill_null(pl.col("id"))).to_series()
     if by == "module":
         names = top.module_names(ops)
     elif by == "kind":
         names = op_kinds(ops)
     else:
-        names = ops[by].fill_null(f"(no {by})").gather(owner)
+        names = ops[by].fill_null(f"(no {by})").gather(top.owners(ops))
     if top.on_accelerator(trace):
         working, work = ops.select(is_device_work).to_series(), pl.col("duration_ns")
     else:

@@ -112,13 +112,18 @@ def work_ns(trace: Trace) -> pl.Expr:
     return pl.col("device_ns" if on_accelerator(trace) else "self_ns")
 
 
+def owners(ops: pl.DataFrame) -> pl.Series:
+    """For device work the op that launched it, and for any other row its own id."""
+    launcher = intervals.nearest(ops["parent"], ops["kind"].is_in(["op", "range"]))
+    return ops.select(pl.when(is_device_work).then(launcher).fill_null(pl.col("id"))).to_series()
+
+
 def op_costs(trace: Trace) -> pl.DataFrame:
     """A row per op with what it alone cost, so that rows can be summed in any grouping.
 
     `owner` is the op that launched the row's device work, and otherwise the row itself.
     """
     ops = trace.ops
-    launcher = intervals.nearest(ops["parent"], ops["kind"].is_in(["op", "range"]))
     allocated = (
         trace.allocations.drop_nulls(["op_id", "alloc_ns"])
         .group_by("op_id")
@@ -136,7 +141,7 @@ def op_costs(trace: Trace) -> pl.DataFrame:
         "duration_ns",
         "flops",
         "moved_bytes",
-        owner=pl.when(is_device_work).then(launcher).fill_null(pl.col("id")),
+        owner=owners(ops),
         self_ns=pl.when(is_host).then("self_ns").otherwise(0),
         device_ns=pl.when(is_device_work).then("duration_ns").otherwise(idle),
         allocated_bytes=allocated_bytes,
