@@ -23,7 +23,8 @@ import stepstats
 PAIRS = 20
 WIDTH, ROWS, BLOCKS = 256, 256, 2
 MODULES = [f"{block}.{part}" for block in range(BLOCKS) for part in ("norm", "up", "act", "down")]
-BUDGETS = {"same": {"time": 0.1}, "time": {"time": 0.1}, "memory": {"memory": 0.05}}
+# Slowdowns of all ops together, which look most like a slower machine.
+SHARED = {"batch": {"rows": ROWS * 5 // 4}, "float64": {"dtype": torch.float64}}
 
 
 class Block(nn.Module):
@@ -40,11 +41,12 @@ def planted_in(pair):
     return MODULES[pair * 7 % len(MODULES)]
 
 
-def record(folder, module=None, extra=None):
+def record(folder, module=None, extra=None, rows=ROWS, dtype=torch.float32):
     torch.set_num_threads(1)
+    torch.set_default_dtype(dtype)
     model = nn.Sequential(*(Block() for _ in range(BLOCKS)))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    batch, kept = torch.randn(ROWS, WIDTH), []
+    batch, kept = torch.randn(rows, WIDTH), []
     if module:
         model.get_submodule(module).register_forward_pre_hook(lambda *_: kept.append(extra()))
     recorder = stepstats.Recorder(folder, skip=2, steps=5)
@@ -57,11 +59,13 @@ def record(folder, module=None, extra=None):
 
 
 def record_pair(folder, pair):
-    """A base run, then one unchanged, one 25% slower, and one with a peak 10% higher."""
+    """A base run, then one unchanged, one 25% slower, one with a peak 10% higher, and SHARED."""
     forked(record, folder / "base")
     forked(record, folder / "same")
     forked(record_planted, folder, pair, "time")
     forked(record_planted, folder, pair, "memory")
+    for what, change in SHARED.items():
+        forked(record, folder / what, **change)
 
 
 def record_planted(folder, pair, what):
@@ -85,28 +89,29 @@ def record_planted(folder, pair, what):
         )
 
 
-def forked(target, *arguments):
-    process = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+def forked(target, *args, **kwargs):
+    process = multiprocessing.get_context("fork").Process(target=target, args=args, kwargs=kwargs)
     process.start()
     process.join()
     assert process.exitcode == 0
 
 
 def score(folder):
-    for what, budget in BUDGETS.items():
+    for what in ("same", "time", "memory", *SHARED):
+        budget = {"memory": 0.05} if what == "memory" else {"time": 0.1}
         alarms, right, changes = 0, 0, []
         for pair in range(PAIRS):
             base, new = (stepstats.load(folder / str(pair) / run) for run in ("base", what))
             answer = stepstats.diff(base, new, fail_over=budget)
             exceeded, first = answer["budgets"][0]["exceeded"], answer["rows"][0]["name"]
-            caught = exceeded and first == planted_in(pair)
+            caught = exceeded and (what in SHARED or first == planted_in(pair))
             alarms, right = alarms + exceeded, right + caught
             changes.append(answer["budgets"][0]["change"])
             if exceeded if what == "same" else not caught:
                 print(f"  wrong: {what} {pair}, first {first}: {answer['budgets'][0]['reason']}")
-        outcome = (
-            "false alarms" if what == "same" else f"caught, {right} with the right module first"
-        )
+        outcome = "false alarms" if what == "same" else "caught"
+        if what in ("time", "memory"):
+            outcome += f", {right} with the right module first"
         print(
             f"{what}: {alarms} of {PAIRS} {outcome}; measured change {min(changes):+.0%} to "
             f"{max(changes):+.0%}, median {statistics.median(changes):+.0%}"

@@ -1,5 +1,6 @@
 """`diff`: its rules on traces with known figures, and real recordings with planted faults."""
 
+import dataclasses
 import json
 import time
 from html import escape
@@ -79,6 +80,58 @@ def test_the_time_budget_tells_drift_from_a_regression(new, exceeded, cause, wor
     budget = gate(chain(EVEN), chain(new))
     assert (budget["exceeded"], budget["cause"]) == (exceeded, cause)
     assert words in budget["reason"]
+
+
+def probed(trace, *scales):
+    """The same steps on a machine whose probe took this long, in each step or in all."""
+    probe_ns = pl.Series([round(100_000 * scale) for scale in scales])
+    steps = trace.steps.with_columns(probe_ns=probe_ns if len(scales) > 1 else probe_ns[0])
+    return dataclasses.replace(trace, steps=steps)
+
+
+@pytest.mark.parametrize(
+    ("new", "probe", "net", "exceeded", "cause"),
+    [
+        # The machine slowed every op, and the probe by as much or more.
+        (scaled(1.4), 1.4, 0, False, None),
+        (scaled(1.4), 1.9, 0, False, None),
+        # The machine is as it was, or accounts for only a part.
+        (scaled(1.18), 1, 0.18, True, None),
+        (scaled(1.8), 1.2, 0.5, True, None),
+        # One module is slower too, on a slower machine and on a quicker one.
+        ({**scaled(1.4), "c": 49}, 1.4, 0.25, True, "c"),
+        ({**scaled(0.7), "c": 24.5}, 0.7, 0.25, True, "c"),
+        # A probe that moved alone neither hides a regression nor makes one.
+        ({**EVEN, "c": 16, "d": 17}, 1.6, 0.13, True, "d"),
+        (EVEN, 0.6, 0, False, None),
+        # The model got quicker on the same machine, though one module got slower.
+        ({**scaled(0.7), "c": 24.5}, 1, -0.125, False, None),
+    ],
+)
+def test_the_probe_tells_the_machine_from_the_model(new, probe, net, exceeded, cause):
+    base, new = probed(chain(EVEN), 1), probed(chain(new), probe)
+    result = stepstats.diff(base, new, fail_over={"time": 0.1})
+    assert result["time"]["probe_change"] == pytest.approx(probe - 1, abs=1e-3)
+    assert result["time"]["net_change"] == pytest.approx(net, abs=1e-3)
+    assert (result["budgets"][0]["exceeded"], result["budgets"][0]["cause"]) == (exceeded, cause)
+
+
+def test_a_machine_whose_speed_varies_from_step_to_step_hides_no_regression():
+    speeds = (1, 1.5, 1.1, 1.4, 1.2)
+    base = probed(chain(EVEN, speeds), *speeds)
+    assert gate(base, probed(chain(scaled(1.2), speeds), *speeds))["exceeded"]
+    assert not gate(base, probed(chain(EVEN, speeds[::-1]), *speeds[::-1]))["exceeded"]
+
+
+def test_the_hosts_probe_does_not_excuse_an_accelerator():
+    kind = dict.fromkeys(EVEN, "kernel")
+    base, new = probed(chain(EVEN, kind=kind), 1), probed(chain(scaled(1.4), kind=kind), 1.4)
+    assert gate(base, new)["exceeded"]
+
+
+def test_larger_inputs_are_not_drift():
+    base = chain(EVEN, input_shapes=dict.fromkeys(EVEN, "[[20]]"))
+    assert gate(base, chain(scaled(1.15), input_shapes=dict.fromkeys(EVEN, "[[23]]")))["exceeded"]
 
 
 def test_noise_is_not_a_regression_and_too_few_steps_are_said():

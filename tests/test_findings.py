@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+import gzip
 import inspect
 import json
 import pickle
+import subprocess
+import sys
 import time
 
 import polars as pl
@@ -85,14 +88,43 @@ def test_a_busy_gpu_or_a_long_pause_is_no_fault_of_launches_or_syncs(name):
     assert found(stepstats.load(SHARED / f"kineto/{name}.pt.trace.json.gz")) == {}
 
 
+def saved_by_not_waiting_us(events):
+    """Replay a trace's own events, with the host going straight on after each read-back."""
+    work = [e for e in events if e.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
+    calls = {e["args"]["correlation"]: e for e in events if e.get("cat") == "cuda_runtime"}
+    reads = [calls[e["args"]["correlation"]] for e in work if "DtoH" in e["name"]]
+    reached_us, saved_us = None, 0
+    for each in sorted(work, key=lambda e: e["ts"]):
+        call = calls.get(each["args"]["correlation"])
+        if reached_us and call and reached_us < min(each["ts"], call["ts"] + call["dur"]):
+            ahead_us = sum(read["dur"] for read in reads if read["ts"] < call["ts"])
+            saved_us = min(saved_us + each["ts"] - reached_us, ahead_us)
+        reached_us = max(reached_us or 0, each["ts"] + each["dur"])
+    return saved_us
+
+
+@needs_shared
+def test_read_backs_that_starve_a_real_gpu():
+    """Ten `.to("cpu")` a step wait in cudaMemcpyAsync. With a CUDA graph, they starve nothing."""
+    path = SHARED / "kineto/hta-diff-control.pt.trace.json.gz"
+    findings = found(stepstats.load(path))
+    assert list(findings) == ["syncs"]
+    assert findings["syncs"]["evidence"]["op"] == "aten::to"
+    saved_us = saved_by_not_waiting_us(
+        json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    )
+    assert 6 * findings["syncs"]["saving_ns"] == pytest.approx(1000 * saved_us, rel=0.03)
+
+
+@pytest.mark.parametrize("call", ["cudaStreamSynchronize", "cudaMemcpy"])
 @pytest.mark.parametrize("wait_us", [3000, 5])
-def test_syncs(tmp_path, wait_us):
+def test_syncs(tmp_path, wait_us, call):
     """Ten rounds of a 3 ms kernel, an `item` and 2 ms in Python, as PyTorch's profiler has them."""
 
     events = []
 
     def add(category, name, start_us, duration_us, **args):
-        place = {"pid": 0, "tid": 7} if category == "kernel" else {"pid": 9, "tid": 9}
+        place = {"pid": 0, "tid": 7} if "stream" in args else {"pid": 9, "tid": 9}
         times = {"ts": start_us, "dur": duration_us}
         events.append({"ph": "X", "cat": category, "name": name, **place, **times, "args": args})
 
@@ -102,14 +134,18 @@ def test_syncs(tmp_path, wait_us):
         add("cuda_runtime", "cudaLaunchKernel", at + 1, 8, correlation=i + 1)
         add("kernel", "gemm", at + 10, 3000, correlation=i + 1, device=0, stream=7)
         add("cpu_op", "aten::item", at + 3011 - wait_us, wait_us + 2)
-        add("cuda_runtime", "cudaStreamSynchronize", at + 3012 - wait_us, wait_us)
+        add("cuda_runtime", call, at + 3012 - wait_us, wait_us, correlation=i + 101)
+        if call == "cudaMemcpy":
+            add("gpu_memcpy", "Memcpy DtoH", at + 3010, 1, correlation=i + 101, device=0, stream=7)
     path = tmp_path / "trace.json"
     path.write_text(json.dumps({"schemaVersion": 1, "traceEvents": events}))
     findings = found(stepstats.load(path))
     assert list(findings) == (["syncs"] if wait_us == 3000 else [])
     if findings:
         assert findings["syncs"]["evidence"]["op"] == "aten::item"
-        assert findings["syncs"]["saving_ns"] == 9 * 2_020_000
+        assert findings["syncs"]["saving_ns"] == 9 * (
+            2_019_000 if call == "cudaMemcpy" else 2_020_000
+        )
 
 
 def test_checkpointing_saves_what_was_predicted(tmp_path):
@@ -189,6 +225,49 @@ def test_growth(tmp_path, leak):
     if leak:
         assert findings["growth"]["evidence"]["growth_bytes"] == 512 * 1024 * 4
         assert findings["growth"]["line"].endswith(line_of(step, "history.append"))
+
+
+def served(folder, lengths):
+    """The profile of a real ONNX Runtime session that met these lengths, in this order."""
+    folder.mkdir()
+    command = [sys.executable, ROOT / "tests" / "attention_server.py", folder, *map(str, lengths)]
+    subprocess.run(command, check=True)
+    return next(folder.glob("*.json"))
+
+
+def test_an_arena_that_growing_shapes_fragment(tmp_path):
+    lengths = range(4000, 7001, 600)
+    profile = served(tmp_path / "growing", lengths)
+    finding = found(stepstats.load(profile))["fragmentation"]
+    assert (finding["evidence"]["node"], finding["module"]) == ("attention/MatMul", "attention")
+    with_graph = stepstats.load(profile, model=tmp_path / "growing" / "optimized.onnx")
+    assert found(with_graph) == {"fragmentation": finding}
+
+    # The change that it names, made for real. Its saving is an upper bound.
+    after = stepstats.load(served(tmp_path / "longest first", lengths[::-1]))
+    assert found(after) == {}
+    saved_bytes = finding["evidence"]["reserved_bytes"] - after.allocators["reserved_bytes"].max()
+    assert finding["saving_bytes"] / 2 < saved_bytes <= finding["saving_bytes"]
+
+
+@pytest.mark.parametrize("reserved_before_mib", [900, 1000])
+def test_a_cache_that_grows_with_room_to_spare_or_is_only_roomy(tmp_path, reserved_before_mib):
+    def memory(ts, size_mib, held_mib, reserved_mib):
+        sizes = {"Bytes": size_mib, "Total Allocated": held_mib, "Total Reserved": reserved_mib}
+        args = {"Device Type": 1, "Device Id": 0, "Addr": ts * 2**30}
+        args |= {name: mib * MIB for name, mib in sizes.items()}
+        return {"ph": "i", "name": "[memory]", "pid": 9, "tid": 9, "ts": ts, "args": args}
+
+    op = {"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 9, "tid": 9, "ts": 15, "dur": 9}
+    events = [op, memory(10, 10, 300, reserved_before_mib), memory(20, 100, 400, 1000)]
+    path = tmp_path / "trace.json"
+    path.write_text(json.dumps({"schemaVersion": 1, "traceEvents": events}))
+    findings = found(stepstats.load(path))
+    assert list(findings) == (["fragmentation"] if reserved_before_mib == 900 else [])
+    if findings:
+        assert findings["fragmentation"]["saving_bytes"] == 600 * MIB
+        assert findings["fragmentation"]["evidence"]["needless_growth_bytes"] == 100 * MIB
+        assert "mm" in findings["fragmentation"]["evidence"]["node"]
 
 
 @pytest.mark.parametrize("segments", [32, 1])

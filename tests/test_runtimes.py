@@ -141,3 +141,4 @@ def test_every_runtime_gives_the_same_answers(target, tmp_path):
     assert sum(holder["bytes"] for holder in allocator["holders"]) == allocator["peak_bytes"]
     assert allocator["peak_bytes"] - (allocator["baseline_bytes"] or 0) >= BATCH * WIDTHS[1] * 4
     assert stepstats.summary(trace)["wall_ns"] > 0
+    assert trace.steps["probe_ns"].item() > 0

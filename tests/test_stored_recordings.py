@@ -3,9 +3,11 @@
 import polars as pl
 import pytest
 from helpers import FIXTURES
+from polars.testing import assert_frame_equal
 
 import stepstats
 from stepstats.formats.runmetadata.details import FORMAT_VERSION
+from stepstats.trace.model import tables_of
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -27,3 +29,12 @@ def test_each_format_version_opens(version):
     (relu,) = step.ops.filter(op="aten::relu")["id"]
     (source,) = step.edges.filter(pl.col("consumer") == relu)["producer"]
     assert step.ops["node"][source] == "0/linear"
+
+
+def test_the_first_chrome_export_opens():
+    """It was made from the first recording, before the tables had all of today's columns."""
+    exported, recorded = (
+        stepstats.load(FIXTURES / name) for name in ("chrome-v1.json.gz", "recording-v1")
+    )
+    for name, rows in tables_of(recorded).items():
+        assert_frame_equal(getattr(exported, name), rows)

@@ -17,6 +17,8 @@ from stepstats.trace.schema import (
 )
 
 CAUSES = ("data_loader", "sync", "launches", "other")
+# A shorter call can outlast a small copy without having waited for it.
+MIN_BLOCKED_NS = 100_000
 _KEY = ["rank", "device"]
 _PARTS = {"kernel": "compute", "copy": "copy", "memset": "copy", "collective": "communication"}
 
@@ -85,7 +87,7 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
     """Each accelerator's idle time within the steps, a row per gap and cause.
 
     The columns are rank, device, start_ns, end_ns, between_work, cause, idle_ns, `next` (the work
-    that ended the gap) and `sync` (the host's wait that began it).
+    that ended the gap) and `launched_ns` (when the call that launched it returned).
     """
     ops = trace.ops
     work = ops.select(*_KEY, "id", "parent", "start_ns", end_ns).filter(
@@ -109,9 +111,9 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
         .with_columns(pl.col("start_ns").fill_null(0))
         .filter(pl.col("end_ns") > pl.col("start_ns"))
     )
-    host = ops.select("rank", "id", "kind", "phase", "start_ns", end_ns)
+    host = ops.select("rank", "kind", "phase", "start_ns", end_ns)
     # The first wait to end after the device ran dry, if the next launch came only after it.
-    syncs = host.filter(kind="sync").select("rank", sync="id", synced_ns="end_ns").sort("synced_ns")
+    syncs = host_waits(ops).select("rank", synced_ns="end_ns").sort("synced_ns")
     gaps = gaps.sort("start_ns").join_asof(
         syncs,
         left_on="start_ns",
@@ -120,7 +122,7 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
         strategy="forward",
         check_sortedness=False,
     )
-    after_sync = pl.col("between_work") & (pl.col("synced_ns") <= pl.col("launched_ns"))
+    after_sync = pl.col("between_work") & (pl.col("synced_ns") < pl.col("launched_ns"))
     cause = (
         pl.when(after_sync)
         .then(pl.lit("sync"))
@@ -130,13 +132,27 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
     )
     in_steps_ns = intervals.overlap_ns(gaps, _step_spans(trace), ["rank"])
     loading_ns = intervals.overlap_ns(gaps, host.filter(is_host, phase="data"), ["rank"])
-    gaps = gaps.with_columns(sync=pl.when(after_sync).then("sync"))
     return pl.concat(
         [
             gaps.with_columns(cause=pl.lit("data_loader"), idle_ns=loading_ns),
             gaps.with_columns(cause=cause, idle_ns=in_steps_ns - loading_ns),
         ]
     ).filter(pl.col("idle_ns") > 0)
+
+
+def host_waits(ops: pl.DataFrame) -> pl.DataFrame:
+    """The calls in which a host waits for an accelerator: syncs, and copies that block.
+
+    A copy to ordinary host memory, as in `.item()`, does its waiting in the call that launches it.
+    """
+    calls = ops.select("id", *STEP_KEY, "kind", "parent", "start_ns", end_ns)
+    copies = calls.filter(kind="copy").group_by(id="parent").agg(copied_ns=pl.col("end_ns").max())
+    blocked = pl.col("copied_ns").is_between(pl.col("start_ns") + MIN_BLOCKED_NS, "end_ns")
+    return (
+        calls.filter(pl.col("kind").is_in(["sync", "launch"]))
+        .join(copies, on="id", how="left")
+        .filter((pl.col("kind") == "sync") | blocked)
+    )
 
 
 def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
@@ -149,7 +165,7 @@ def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
 
 def _step_spans(trace: Trace) -> pl.DataFrame:
     """Each step's marked bounds, and the span of its ops, which an accelerator can run past."""
-    return pl.concat([trace.steps, op_spans(trace.ops)]).drop_nulls()
+    return pl.concat([trace.steps.drop("probe_ns"), op_spans(trace.ops)]).drop_nulls()
 
 
 def _sums(rows: pl.DataFrame) -> dict[tuple[Any, ...], int]:

@@ -6,9 +6,8 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis import diff_costs, diff_names, top
+from stepstats.analysis import diff_costs, diff_drift, diff_names, top
 from stepstats.analysis.diff_budgets import (
-    MAX_DRIFT,
     Budget,
     Peak,
     Time,
@@ -16,17 +15,14 @@ from stepstats.analysis.diff_budgets import (
     time_budget,
 )
 from stepstats.analysis.diff_costs import Side
+from stepstats.analysis.diff_drift import ERRORS, MIN_STEPS, Drift
 from stepstats.analysis.memory import NOT_RECORDED
 from stepstats.errors import StepstatsError
 from stepstats.trace.model import Trace
 
 GROUPINGS = ("module", "op", "node", "kind")
-MIN_STEPS = 3
-# Standard errors that a change must pass. The step needs more, since it can fail a build.
-ROW_ERRORS, STEP_ERRORS = 2, 3
 # Quartiles of a few steps can agree by luck, so a row's noise is never put below these shares.
 ROW_FLOOR, STEP_FLOOR = 0.1, 0.005
-MIN_DRIFT_CELLS = 5
 MIN_SHARED_OPS = 0.1
 
 
@@ -78,14 +74,15 @@ def diff(
     warnings = [f"base: {text}" for text in base.warnings] + [f"new: {t}" for t in new.warnings]
     by = _grouping(base, new, by, warnings)
     sides = diff_costs.side(base, by), diff_costs.side(new, by)
-    time, peak = _time(*sides, warnings), _peak(*sides, warnings)
-    rows = _rows(*sides, by, time, peak)
+    drift = diff_drift.between(*sides) if all(s.steps["ns"].median() for s in sides) else None
+    time, peak = _time(*sides, drift, warnings), _peak(*sides, warnings)
+    rows = _rows(*sides, by, time, peak, drift.machine if drift else 0)
     if fail_over and not (base.failures.is_empty() and new.failures.is_empty()):
         raise StepstatsError(
             "cannot check a budget: a run ran out of memory; see `stepstats memory`"
         )
     budgets = [
-        time_budget(time, rows, limit, warnings)
+        time_budget(time, drift, rows, limit, warnings)
         if name == "time"
         else memory_budget(peak, rows, limit)
         for name, limit in (fail_over or {}).items()
@@ -113,49 +110,29 @@ def _grouping(base: Trace, new: Trace, by: str, warnings: list[str]) -> str:
     return by
 
 
-def _time(base: Side, new: Side, warnings: list[str]) -> Time | None:
-    steps = len(base.step_ns), len(new.step_ns)
-    if not (base.step_ns.median() and new.step_ns.median()):
+def _time(base: Side, new: Side, drift: Drift | None, warnings: list[str]) -> Time | None:
+    if drift is None:
         warnings.append("a trace has no timed ops, so times are not compared")
         return None
-    noise_ns = None
-    if min(steps) < MIN_STEPS:
+    if drift.step_noise is None:
         warnings.append(
-            f"too few steps to tell change from noise ({steps[0]} and {steps[1]}), so changes are "
-            f"taken at face value; record at least {MIN_STEPS} of each"
+            f"too few steps to tell change from noise ({len(base.steps)} and {len(new.steps)}), "
+            f"so changes are taken at face value; record at least {MIN_STEPS} of each"
         )
-    else:
-        variance = sum(
-            side.step_ns.to_frame("ns").select(diff_costs.spread("ns", count)).item()
-            for side, count in zip((base, new), steps, strict=True)
-        )
-        noise_ns = round(STEP_ERRORS * math.sqrt(variance))
     on = ["accelerator" if top.on_accelerator(side.trace) else "host" for side in (base, new)]
     if on[0] != on[1]:
         warnings.append(f"rows have {on[0]} time for the base, and {on[1]} time for the new trace")
+    base_ns, new_ns = (round(cast(float, side.steps["ns"].median())) for side in (base, new))
     return {
-        "base_ns": round(cast(float, base.step_ns.median())),
-        "new_ns": round(cast(float, new.step_ns.median())),
-        "noise_ns": noise_ns,
-        "drift": _drift(base, new),
-        "base_steps": steps[0],
-        "new_steps": steps[1],
+        "base_ns": base_ns,
+        "new_ns": new_ns,
+        "noise_ns": None if drift.step_noise is None else round(drift.step_noise * base_ns),
+        "drift": drift.typical_op,
+        "probe_change": drift.probe,
+        "net_change": drift.net,
+        "base_steps": len(base.steps),
+        "new_steps": len(new.steps),
     }
-
-
-def _drift(base: Side, new: Side) -> float | None:
-    """The change of the typical op: a median, with weights that no one large op can dominate."""
-    both = (
-        diff_costs.cells(base)
-        .join(diff_costs.cells(new), on=["module", "op"], nulls_equal=True)
-        .filter(pl.col("ns") > 0, pl.col("ns_right") > 0)
-        .select(ratio=pl.col("ns_right") / pl.col("ns"), weight=pl.col("ns").sqrt())
-        .sort("ratio")
-    )
-    if len(both) < MIN_DRIFT_CELLS:
-        return None
-    weight = both["weight"].clip(upper_bound=both["weight"].top_k(MIN_DRIFT_CELLS).sort()[0])
-    return float(both["ratio"].filter(weight.cum_sum() >= weight.sum() / 2)[0]) - 1
 
 
 def _peak(base: Side, new: Side, warnings: list[str]) -> Peak | None:
@@ -205,7 +182,9 @@ def _joined(base: Side, new: Side, by: str) -> pl.DataFrame:
     return rows.with_columns(pl.exclude("base_name", "new_name").fill_null(0))
 
 
-def _rows(base: Side, new: Side, by: str, time: Time | None, peak: Peak | None) -> pl.DataFrame:
+def _rows(
+    base: Side, new: Side, by: str, time: Time | None, peak: Peak | None, machine: float
+) -> pl.DataFrame:
     def change(name: str) -> pl.Expr:
         return pl.col(f"new_{name}") - pl.col(f"base_{name}")
 
@@ -215,11 +194,10 @@ def _rows(base: Side, new: Side, by: str, time: Time | None, peak: Peak | None) 
     step_ns = time["base_ns"] if time else 1
     has_noise = time is not None and time["noise_ns"] is not None
     # Drift is taken out only as far as it explains a change: it never makes one.
-    drift = min(max((time["drift"] or 0) if time else 0, -MAX_DRIFT), MAX_DRIFT)
-    drift_ns = pl.col("base_ns") * drift
+    drift_ns = pl.col("base_ns") * machine
     own_ns = change("ns") - change("ns").clip(drift_ns.clip(None, 0), drift_ns.clip(0, None))
     noise_ns = pl.max_horizontal(
-        ROW_ERRORS * (pl.col("base_variance") + pl.col("new_variance")).sqrt(),
+        ERRORS * (pl.col("base_variance") + pl.col("new_variance")).sqrt(),
         ROW_FLOOR * pl.col("base_ns"),
         STEP_FLOOR * step_ns,
     )
@@ -242,8 +220,8 @@ def _rows(base: Side, new: Side, by: str, time: Time | None, peak: Peak | None) 
         .when(pl.col("new_name").is_null())
         .then(pl.lit("removed"))
         .otherwise(pl.lit("matched")),
-        base_ns=whole(pl.col("base_ns"), len(base.step_ns)),
-        new_ns=whole(pl.col("new_ns"), len(new.step_ns)),
+        base_ns=whole(pl.col("base_ns"), len(base.steps)),
+        new_ns=whole(pl.col("new_ns"), len(new.steps)),
         change_ns=whole(change("ns"), time),
         gap_change_ns=whole(change("gap_ns"), time),
         noise_ns=whole(noise_ns, has_noise),

@@ -4,21 +4,21 @@ from typing import TypedDict
 
 import polars as pl
 
+from stepstats.analysis.diff_drift import Drift
 from stepstats.errors import StepstatsError
 from stepstats.trace import units
 from stepstats.trace.schema import device_kind
 
-# The most that a change shared by all ops is put down to the machine.
-MAX_DRIFT = 0.2
-
 
 class Time(TypedDict):
-    """The median step. `drift` is the relative change of the typical op."""
+    """The median step. Changes are relative, and `drift` is that of the typical op."""
 
     base_ns: int
     new_ns: int
     noise_ns: int | None
     drift: float | None
+    probe_change: float | None
+    net_change: float
     base_steps: int
     new_steps: int
 
@@ -43,55 +43,67 @@ class Budget(TypedDict):
     reason: str
 
 
-def time_budget(time: Time | None, rows: pl.DataFrame, limit: float, warnings: list[str]) -> Budget:
-    if time is None:
+def time_budget(
+    time: Time | None, drift: Drift | None, rows: pl.DataFrame, limit: float, warnings: list[str]
+) -> Budget:
+    if time is None or drift is None:
         raise StepstatsError("cannot check the time budget: a trace has no timed ops")
-    change_ns = time["new_ns"] - time["base_ns"]
-    change, drift = change_ns / time["base_ns"], max(time["drift"] or 0, 0)
-    over = change > limit
-    reason = (
-        f"step time {change:+.1%}, {'over' if over else 'within'} the budget of {limit * 100:g}%"
-    )
+    change, budget = time["new_ns"] / time["base_ns"] - 1, f"the budget of {limit * 100:g}%"
     worst = rows.filter(pl.col("time_share") > 0).sort(-pl.col("time_share"), "name").head(1)
     # One row can be steady enough to prove what the noise of the whole step would hide.
     proven = worst["time_share"].sum() > limit
-    # A quicker machine can hide a slower module, as a busier one can fake it.
-    quicker = min(max(time["drift"] or 0, -MAX_DRIFT), 0)
-    net = (1 + change) / (1 + quicker) - 1
-    really_quicker = -change_ns > (time["noise_ns"] or 0)
-    if not over and proven and not really_quicker and net > limit:
-        over = True
-        reason = (
-            f"step time {change:+.1%}, or {net:+.1%} allowing for other ops that ran quicker, "
-            f"over the budget of {limit * 100:g}%"
-        )
-    cause = doubt = None
-    if over and not proven:
-        if change_ns <= (time["noise_ns"] or 0):
-            doubt = f"steps vary by more (±{units.duration(time['noise_ns'] or 0)}); record more"
-        elif change <= MAX_DRIFT and (1 + change) / (1 + drift) - 1 <= limit:
-            doubt = f"ops slowed alike ({drift:+.0%}), as on a busier machine; record both again"
-    if doubt:
-        reason += f", but not counted: {doubt}"
+    if change > limit:
+        exceeded = proven or drift.net > max(limit, drift.net_noise or 0)
+        reason = f"step time {change:+.1%}, over {budget}"
+    else:
+        # A quicker machine can hide a slower module, as a busier one can fake it.
+        slowed = (1 + change) / (1 + min(drift.probe or 0, 0)) - 1
+        exceeded = proven and drift.net > limit and -slowed <= (drift.step_noise or 0)
+        reason = f"step time {change:+.1%}, within {budget}"
+        if exceeded:
+            reason = (
+                f"step time {change:+.1%}, or {drift.net:+.1%} allowing for other ops that ran "
+                f"quicker, over {budget}"
+            )
+    cause = None
+    if exceeded:
+        cause, words = _cause(drift, worst)
+        reason += f": {words}"
+    elif change > limit:
+        reason += f", but not counted: {_doubt(time, drift, limit)}"
         warnings.append(reason)
-    elif over and not proven and drift > change / 2:
-        reason += f": ops slowed alike ({drift:+.0%}), so look for a cause that they share"
-    elif over and len(worst):
-        row = worst.row(0, named=True)
-        cause = row["name"]
-        reason += f": {cause} takes {units.duration(row['change_ns'])} more"
-        if row["gap_change_ns"] > row["change_ns"] / 2:
-            reason += ", mostly between ops"
-    elif over:
-        reason += ": no one row stands out"
     return {
         "name": "time",
         "limit": limit,
         "change": change,
-        "exceeded": over and not doubt,
+        "exceeded": exceeded,
         "cause": cause,
         "reason": reason,
     }
+
+
+def _cause(drift: Drift, worst: pl.DataFrame) -> tuple[str | None, str]:
+    shared = (1 + (drift.typical_op or drift.machine)) / (1 + drift.machine) - 1
+    if shared > max(drift.net / 2, 0):
+        return None, f"{_alike(drift)}, so look for a cause that they share"
+    if worst.is_empty():
+        return None, "no one row stands out"
+    row = worst.row(0, named=True)
+    where = ", mostly between ops" if row["gap_change_ns"] > row["change_ns"] / 2 else ""
+    return row["name"], f"{row['name']} takes {units.duration(row['change_ns'])} more{where}"
+
+
+def _doubt(time: Time, drift: Drift, limit: float) -> str:
+    noise_ns = time["noise_ns"] or 0
+    if drift.net > limit or time["new_ns"] - time["base_ns"] <= noise_ns:
+        return f"steps vary too much (±{units.duration(noise_ns)}); record more"
+    return f"{_alike(drift)}, as on a busier machine; record both again"
+
+
+def _alike(drift: Drift) -> str:
+    changes = [] if drift.typical_op is None else [f"{drift.typical_op:+.0%}"]
+    changes += [] if drift.probe is None else [f"the machine's probe {drift.probe:+.0%}"]
+    return f"ops slowed alike ({'; '.join(changes)})"
 
 
 def memory_budget(peak: Peak | None, rows: pl.DataFrame, limit: float) -> Budget:

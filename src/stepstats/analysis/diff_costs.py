@@ -18,28 +18,32 @@ HELD_BEFORE = "(held before the step)"
 
 @dataclass(frozen=True)
 class Side:
-    """`ops` has a row per op with its group's `name`, `work_ns`, and the `gap_ns` charged to it."""
+    """`ops` has a row per op with its group's `name`, `work_ns`, and the `gap_ns` charged to it.
+
+    `steps` has each step's `ns` on its slowest rank.
+    """
 
     trace: Trace
     ops: pl.DataFrame
-    step_ns: pl.Series
+    steps: pl.DataFrame
     peak: dict[str, Any] | None
 
 
 def side(trace: Trace, by: str) -> Side:
-    ops, walls = trace.ops, devices.step_walls(trace)
+    ops, walls, owners = trace.ops, devices.step_walls(trace), top.owners(trace.ops)
     if by == "module":
         names = top.module_names(ops)
     elif by == "kind":
         names = op_kinds(ops)
     else:
-        names = ops[by].fill_null(f"(no {by})").gather(top.owners(ops))
+        names = ops[by].fill_null(f"(no {by})").gather(owners)
     if top.on_accelerator(trace):
         working, work = ops.select(is_device_work).to_series(), pl.col("duration_ns")
     else:
         working, work = _host_work(ops), pl.col("self_ns")
+    shapes = pl.col("input_shapes").gather(owners)
     costs = ops.select(
-        "step", "module", "op", "input_shapes", "kind", name=names, work_ns=work * working
+        "step", "module", "op", shapes, "kind", name=names, work_ns=work * working
     ).with_columns(
         _gaps(ops, working, walls),
         gap_name=ops["gap_module"].fill_null(names) if by == "module" else names,
@@ -47,7 +51,7 @@ def side(trace: Trace, by: str) -> Side:
     peaks = memory.peaks(trace, lifetimes.levels(trace.allocations)).to_dicts()
     # An accelerator's memory is the scarce one, even where the host holds more.
     peak = min(peaks, key=lambda row: device_kind(row["device"] or "cpu") == "cpu", default=None)
-    slowest = walls.group_by("step").agg(pl.col("wall_ns").max())["wall_ns"]
+    slowest = walls.group_by("step").agg(ns=pl.col("wall_ns").max())
     return Side(trace, costs, slowest, peak)
 
 
@@ -126,12 +130,6 @@ def times(of: Side, by: str) -> pl.DataFrame:
         .group_by("name")
         .agg(pl.col("ns", "gap_ns").median(), variance=spread("ns", max(len(ranks), 1)))
     )
-
-
-def cells(of: Side) -> pl.DataFrame:
-    """The median time of each op type in each module: the fine grain at which drift shows."""
-    sums = of.ops.group_by("module", "op", "step").agg(ns=pl.col("work_ns").sum())
-    return sums.group_by("module", "op").agg(pl.col("ns").median())
 
 
 def sizes(of: Side, by: str) -> pl.DataFrame:

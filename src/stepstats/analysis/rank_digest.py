@@ -21,7 +21,7 @@ _POINT_TO_POINT = r"^(gloo:|nccl:|c10d::)(send|recv)|^collective-permute"
 class Digest(NamedTuple):
     """Each table starts with `rank` and `step`. Times are on that rank's own clock."""
 
-    # start_ns, end_ns, compute_ns, communication_ns, overlap_ns, and the peak_ columns.
+    # The trace's steps, with compute_ns, communication_ns, overlap_ns, and the peak_ columns.
     steps: pl.DataFrame
     # channel, turn, start_ns, duration_ns. A channel's collectives run in one order on all ranks.
     collectives: pl.DataFrame

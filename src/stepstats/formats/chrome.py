@@ -32,6 +32,8 @@ _CARRIED: dict[str, dict[str, pl.DataType]] = {
     **{name: columns for name, columns in TABLES.items() if name != "ops"},
     "warnings": {"text": pl.String()},
 }
+# Columns that the first exports of this version do not have.
+_ADDED = {"probe_ns", "needless_growth_bytes", "growth_op"}
 
 
 class _Header(Struct):
@@ -236,8 +238,9 @@ def read(source: Source) -> Trace:
         for name, columns in _CARRIED.items():
             own = [event for event in metadata if event.name == _PREFIX + name]
             lists = _args(own, {column: pl.List(dtype) for column, dtype in columns.items()})
-            parts[name].append(lists.explode(list(columns)))
-    tables = {name: pl.concat(rows, rechunk=True) for name, rows in parts.items()}
+            lists = lists.drop(c.name for c in lists if c.name in _ADDED and c.has_nulls())
+            parts[name].append(lists.explode(lists.columns))
+    tables = {name: pl.concat(rows, how="diagonal", rechunk=True) for name, rows in parts.items()}
     ops = tables["ops"].sort("id")
     # The tables point into each other by row, so a part of them would give wrong answers.
     if sum(map(len, tables.values())) != header.rows or (

@@ -2,6 +2,8 @@
 
 import polars as pl
 
+from stepstats.trace import lifetimes
+
 _PLACE = ["device", "address"]
 EVENT_COLUMNS = {
     "external_id": pl.Int64(),
@@ -38,13 +40,17 @@ def to_buffers(
     """
     delta, on_cpu = pl.col("delta_bytes"), pl.col("device") == "CPU:0"
     events = events.filter(delta != 0).sort("time_ns", maintain_order=True)
+    counter, reserved = pl.col("counter_bytes"), pl.col("reserved_bytes")
+    needless = lifetimes.needless_growth(reserved, counter)
     counters = (
-        events.filter(~on_cpu, pl.col("counter_bytes").is_not_null())
+        events.filter(~on_cpu, counter.is_not_null())
         .group_by("device")
         .agg(
-            baseline_bytes=(pl.col("counter_bytes") - delta).first(),
-            counter_peak_bytes=pl.col("counter_bytes").max(),
-            reserved_bytes=pl.col("reserved_bytes").max(),
+            baseline_bytes=(counter - delta).first(),
+            counter_peak_bytes=pl.max_horizontal(counter.max(), (counter - delta).first()),
+            reserved_bytes=reserved.max(),
+            needless_growth_bytes=needless.cum_sum().max(),
+            growth_op=pl.col("op_id").filter(needless > 0, needless == needless.max()).first(),
             counter=pl.lit("the caching allocator"),
         )
     )

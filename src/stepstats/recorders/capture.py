@@ -28,6 +28,8 @@ class Captured:
     trace: Trace | None = None
     # With a trace, only what that cannot give: function_graphs, if record_partition_graphs is on.
     message: RunMetadata = field(default_factory=RunMetadata)
+    # Where `collect` times a replay of the step: the probe's time beside that.
+    probe_ns: int | None = None
 
 
 class Capture:

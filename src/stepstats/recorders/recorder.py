@@ -13,11 +13,11 @@ from stepstats.analysis.failure import failures
 from stepstats.errors import StepstatsError
 from stepstats.formats.runmetadata import details, write
 from stepstats.messages import ExecutorOpts, RunMetadata
-from stepstats.recorders import runtimes, shortage
+from stepstats.recorders import probe, runtimes, shortage
 from stepstats.recorders.capture import Call, Capture, Captured
 from stepstats.recorders.faults import faults_as_warnings, warn
 from stepstats.recorders.folder import Folder, rank_and_world_size
-from stepstats.trace.model import Trace, with_key
+from stepstats.trace.model import Trace, with_key, with_probe
 from stepstats.views.failure import report
 
 T = TypeVar("T")
@@ -54,6 +54,7 @@ class Recorder:
         self._in_step = False
         self._capture: Capture | None = None
         self._steps_seen = 0
+        self._probe_before_ns = 0
         self._saved: list[Path] = []
         self._payload: bytes | None = None
         self._reserve = shortage.Reserve()
@@ -111,6 +112,7 @@ class Recorder:
                 self._reserve.take()
             capture = self._captures.for_call(call)
             capture.warm_up = warm_up
+            self._probe_before_ns = 0 if warm_up else probe.time_ns()
             capture.start(call)
             self._capture = capture
 
@@ -122,7 +124,8 @@ class Recorder:
         with faults_as_warnings(f"step {step} is not recorded"):
             capture = self._stop()
             if capture and not capture.warm_up:
-                self._keep(capture.collect(), step)
+                probe_ns = (self._probe_before_ns + probe.time_ns()) // 2
+                self._keep(capture.collect(), step, probe_ns)
             elif capture and capture.collects_late and self._skip == WHOLE_RUN:
                 self._latest = copy.copy(capture)
 
@@ -159,13 +162,14 @@ class Recorder:
             # A retry must not write over it.
             self._steps_seen += 1
 
-    def _keep(self, captured: Captured, step: int) -> None:
+    def _keep(self, captured: Captured, step: int, probe_ns: int | None = None) -> None:
+        probe_ns = captured.probe_ns or probe_ns
         rank, _ = rank_and_world_size()
         if captured.trace is None:
-            ours = details.encode_header(step, rank)
+            ours = details.encode_header(step, rank, probe_ns=probe_ns)
         else:
             trace = with_key(captured.trace, step=pl.lit(step), rank=pl.lit(rank))
-            ours = write.to_payload(trace, self._opts)
+            ours = write.to_payload(with_probe(trace, probe_ns), self._opts)
         # Protobuf reads two messages in a row as one, merged.
         self._payload = captured.message.SerializeToString() + ours
         if self._folder:

@@ -28,6 +28,15 @@ def levels(allocations: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def needless_growth(reserved: pl.Expr, in_use: pl.Expr) -> pl.Expr:
+    """At each of one allocator's events, how far it grew though it had room for all in use.
+
+    Taking back what it gave up earlier is no growth.
+    """
+    grown = (reserved - reserved.cum_max().shift()).clip(lower_bound=0)
+    return pl.when(reserved.is_not_null()).then((grown * (in_use <= reserved.shift())).fill_null(0))
+
+
 def with_categories(allocations: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
     """Fill in `category` for buffers made by an op, from its phase and how long they last."""
     maker = ops.select(pl.col("phase"), end_ns).select(pl.all().gather(allocations["op_id"]))

@@ -97,6 +97,10 @@ def with_key(trace: Trace, **values: pl.Expr) -> Trace:
     return _with_tables(trace, {name: rows.with_columns(**changes) for name, rows in keyed.items()})
 
 
+def with_probe(trace: Trace, probe_ns: int | None) -> Trace:
+    return replace(trace, steps=trace.steps.with_columns(probe_ns=pl.lit(probe_ns, pl.Int64)))
+
+
 def concat(traces: Sequence[Trace]) -> Trace:
     """Join traces into one. Steps that would collide move up, to follow the earlier ones."""
     if len(traces) == 1:
@@ -223,5 +227,5 @@ def _steps(tables: dict[str, pl.DataFrame]) -> pl.DataFrame:
         conform("steps", tables["allocators"]),
         conform("steps", tables["failures"]),
     ]
-    first_known = pl.col("start_ns", "end_ns").drop_nulls().first()
-    return pl.concat(candidates).group_by(STEP_KEY).agg(first_known).sort(STEP_KEY)
+    first_known = pl.exclude(STEP_KEY).drop_nulls().first()
+    return pl.concat(candidates, how="diagonal").group_by(STEP_KEY).agg(first_known).sort(STEP_KEY)

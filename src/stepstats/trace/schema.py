@@ -14,7 +14,7 @@ STEP_KEY = ["rank", "step"]
 ALLOCATOR_KEY = ["rank", "step", "allocator", "device"]
 
 TABLES: dict[str, dict[str, pl.DataType]] = {
-    "steps": {"rank": Int, "step": Int, "start_ns": Int, "end_ns": Int},
+    "steps": {"rank": Int, "step": Int, "start_ns": Int, "end_ns": Int, "probe_ns": Int},
     "ops": {
         "id": Int,
         "rank": Int,
@@ -75,6 +75,8 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "counter": Text,
         "reserved_bytes": Int,
         "largest_free_bytes": Int,
+        "needless_growth_bytes": Int,
+        "growth_op": Int,
     },
     "failures": {
         "rank": Int,
@@ -92,6 +94,7 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
 REFERENCES = {
     "parent": "ops",
     "op_id": "ops",
+    "growth_op": "ops",
     "producer": "ops",
     "consumer": "ops",
     "allocation": "allocations",

@@ -66,6 +66,8 @@ def _headlines(answer: Diff) -> list[str]:
             notes.append(f"noise ±{time['noise_ns'] / time['base_ns']:.1%}")
         if time["drift"] is not None:
             notes.append(f"typical op {time['drift']:+.1%}")
+        if time["probe_change"] is not None:
+            notes.append(f"probe {time['probe_change']:+.1%}")
         before, after = units.duration(time["base_ns"]), units.duration(time["new_ns"])
         lines.append(f"Median step {before} → {after} ({', '.join(notes)})")
     if peak := answer["peak"]:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from stepstats.analysis.findings import allocator, checkpoint, kept, waiting
+from stepstats.analysis.findings import checkpoint, fragmentation, growth, kept, waiting
 from stepstats.analysis.findings.finding import Finding, Ranked
 from stepstats.analysis.findings.replay import PeakStep
 from stepstats.trace.model import Trace
@@ -20,14 +20,14 @@ def findings(
     peaks: pl.DataFrame,
 ) -> list[Finding]:
     """The few changes that would save most, from figures that `summary` already has."""
-    found: list[Ranked | None] = []
+    found: list[Ranked | None] = [fragmentation.scattered(trace)]
     if elapsed_ns:
         checks = (waiting.for_input, waiting.for_launches, waiting.after_syncs)
         found += [check(trace, gaps, elapsed_ns) for check in checks]
     # An inferred lifetime ends at its last use, and says nothing of what was really held.
     peaks = peaks.filter(~pl.col("inferred"))
     if len(peaks):
-        found += [allocator.growth(trace, peaks), allocator.fragmentation(peaks)]
+        found.append(growth.between_steps(trace, peaks))
         # An accelerator's memory is the scarce kind, even where the host holds more.
         on_host = pl.col("device").str.contains("CPU:")
         peak = peaks.sort(on_host, maintain_order=True).row(0, named=True)

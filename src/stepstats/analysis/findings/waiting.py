@@ -4,11 +4,11 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.analysis import top
+from stepstats.analysis import devices, top
 from stepstats.analysis.findings.finding import Ranked, ranked
 from stepstats.trace import intervals, units
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import HOST_WORK_KINDS, end_ns, is_device_work, is_host
+from stepstats.trace.schema import HOST_WORK_KINDS, STEP_KEY, end_ns, is_device_work, is_host
 
 # The least share of the step, and the least time per step, that are worth a finding.
 MIN_INPUT = (0.10, 5_000_000)
@@ -79,34 +79,81 @@ def for_launches(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | 
 
 
 def after_syncs(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | None:
-    ops = trace.ops
-    syncs = gaps.filter(cause="sync").group_by(*_KEY, "sync").agg(pl.col("idle_ns").sum())
-    # Without a sync, the host would be ahead by no more than it waited there.
-    waited_ns = ops["duration_ns"].gather(syncs["sync"])
-    syncs = syncs.with_columns(idle_ns=pl.min_horizontal("idle_ns", waited_ns))
-    if not (worst := _worst(trace, syncs, elapsed_ns, MIN_SYNCS)):
+    if not (gaps["cause"] == "sync").any():
         return None
-    syncs = syncs.filter(**{name: worst[name] for name in _KEY})
+    ops, leads = trace.ops, _lost_leads(trace.ops)
+    if not (worst := _worst(trace, _covered_by(leads, gaps), elapsed_ns, MIN_SYNCS)):
+        return None
+    leads = leads.filter(**{name: worst[name] for name in _KEY})
     callers = intervals.outermost(ops["parent"], ops["kind"].is_in(HOST_WORK_KINDS))
-    places = ops.select(pl.col("op", "module", "line").gather(callers.gather(syncs["sync"])))
+    places = ops.select(pl.col("op", "module", "line").gather(callers.gather(leads["id"])))
     op, module, line, op_ns = (
-        syncs.hstack(places)
+        leads.hstack(places)
         .group_by("op", "module", "line")
-        .agg(pl.col("idle_ns").sum())
-        .sort("idle_ns", "op", "module", "line")
+        .agg(pl.col("lead_ns").sum())
+        .sort("lead_ns", "op", "module", "line")
         .row(-1)
     )
     steps = _steps(trace, worst["rank"])
+    waited_ns = int(leads["lead_ns"].sum()) // steps
     return ranked(
         worst["idle_ns"] / worst["step_ns"],
         "syncs",
-        f"{worst['device']} runs dry after syncs for {_share(worst)} of the step, most in {op}",
-        {**worst, "syncs": len(syncs) / steps, "op": op, "op_idle_ns": op_ns // steps},
+        f"{worst['device']} waits for launches for {_share(worst)} of the step, because the host "
+        f"loses {units.duration(waited_ns)} in syncs, most in {op}",
+        {**worst, "waited_ns": waited_ns, "op": op, "op_waited_ns": op_ns // steps},
         "Read results back less often, or only after the next work is queued.",
         module=module,
         line=line,
         saving_ns=worst["idle_ns"],
     )
+
+
+def _lost_leads(ops: pl.DataFrame) -> pl.DataFrame:
+    """Per wait and device, `lead_ns`: how much queued work the host sat out, launching nothing."""
+    work = ops.select(*_KEY, "kind", "parent", "start_ns", end_ns).filter(is_device_work)
+    launches = work.select(*_KEY, launched_ns=ops["start_ns"].gather(work["parent"])).drop_nulls()
+    last_calls = (
+        ops.lazy().filter(is_host).group_by(STEP_KEY).agg(last_ns=pl.col("start_ns").max())
+    ).collect()
+    waits = (
+        devices.host_waits(ops)
+        .join(last_calls, on=STEP_KEY)
+        # A bare sync that ends a step is most likely the profiler's own.
+        .filter(pl.col("parent").is_not_null() | (pl.col("start_ns") < pl.col("last_ns")))
+        .join(work.select(_KEY).unique(), on="rank")
+        .sort("start_ns")
+        .join_asof(
+            launches.sort("launched_ns"),
+            left_on="start_ns",
+            right_on="launched_ns",
+            by=_KEY,
+            strategy="forward",
+            allow_exact_matches=False,
+            check_sortedness=False,
+        )
+        # If launches went on meanwhile, it was another thread that waited.
+        .filter(pl.col("launched_ns") >= pl.col("end_ns"))
+    )
+    waits = intervals.merged(waits, _KEY)
+    return waits.select("id", *_KEY, "end_ns", lead_ns=intervals.overlap_ns(waits, work, _KEY))
+
+
+def _covered_by(leads: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:
+    """Per device, the `idle_ns` that would go if the host kept its leads.
+
+    Each wait adds to the lead, and each later gap that the host caused uses some of it up.
+    """
+    gaps = gaps.filter("between_work", pl.col("launched_ns") > pl.col("start_ns"))
+    events = pl.concat(
+        [
+            leads.select(*_KEY, "lead_ns", time_ns="end_ns"),
+            gaps.select(*_KEY, "idle_ns", time_ns="end_ns"),
+        ],
+        how="diagonal",
+    ).fill_null(0)
+    shortfall_ns = (pl.col("idle_ns") - pl.col("lead_ns")).cum_sum().max().clip(lower_bound=0)
+    return events.sort("time_ns").group_by(_KEY).agg(pl.col("idle_ns").sum() - shortfall_ns)
 
 
 def _worst(

@@ -30,6 +30,8 @@ class Execution:
     listed_outputs: list[TensorType]
     arena_peak_bytes: int | None = None
     arena_held_bytes: int | None = None
+    # Since the profile began.
+    needless_growth_bytes: int | None = None
     # Rows of its run.
     parent: int | None = None
     # From a graph. These types go by position, with None where one is absent or unknown.

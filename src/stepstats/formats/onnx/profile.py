@@ -11,6 +11,7 @@ from stepstats.formats.onnx.dataflow import ALLOCATOR, Dataflow
 from stepstats.formats.onnx.events import Event, Execution, Run, runs_of
 from stepstats.formats.onnx.graph import Graph, Names
 from stepstats.formats.onnx.tensors import TensorType
+from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace, concat, make_trace, with_key
 from stepstats.trace.schema import TABLES, conform
 
@@ -59,6 +60,12 @@ def complete_runs(events: Sequence[Event], context: Context, warnings: list[str]
             f"{strays} op executions belong to no complete run and are left out; ONNX Runtime "
             "stops profiling at its limit of events"
         )
+    executions = [one for run in runs for one in run.executions]
+    # The arena's peak so far is the most that can have been in use during an op.
+    grown = lifetimes.needless_growth(pl.col("reserved_bytes"), pl.col("counter_peak_bytes"))
+    totals = _counters(executions).select(grown.cum_sum().over("device")).to_series()
+    for one, total_bytes in zip(executions, totals, strict=True):
+        one.needless_growth_bytes = total_bytes
     return runs
 
 
@@ -159,15 +166,28 @@ def _moved_bytes(one: Execution) -> int | None:
     return None if None in sizes else sum(filter(None, sizes))
 
 
+def _counters(executions: list[Execution]) -> pl.DataFrame:
+    sizes = ["counter_peak_bytes", "reserved_bytes", "needless_growth_bytes"]
+    return pl.DataFrame(
+        [
+            (e.memory_device, e.arena_peak_bytes, e.arena_held_bytes, e.needless_growth_bytes)
+            for e in executions
+        ],
+        schema={"device": pl.String(), **dict.fromkeys(sizes, pl.Int64())},
+        orient="row",
+    )
+
+
 def _allocators(
     executions: list[Execution], allocations: pl.DataFrame | None, step: pl.Series
 ) -> pl.DataFrame:
-    counters = pl.DataFrame(
-        [(one.memory_device, one.arena_peak_bytes, one.arena_held_bytes) for one in executions],
-        schema={"device": pl.String, "counter_peak_bytes": pl.Int64, "reserved_bytes": pl.Int64},
-        orient="row",
-    ).with_columns(step)
-    counters = counters.drop_nulls("counter_peak_bytes")
+    grown = pl.col("needless_growth_bytes")
+    grew = (grown > 0) & grown.is_first_distinct().over("device")
+    counters = (
+        _counters(executions)
+        .with_columns(step, growth_op=pl.when(grew).then(pl.int_range(pl.len())))
+        .drop_nulls("counter_peak_bytes")
+    )
     if allocations is not None:
         counters = pl.concat(
             [counters, allocations.select("device", step=pl.lit(0, pl.Int64))], how="diagonal"

@@ -14,11 +14,12 @@ from stepstats.trace.schema import TABLES
 FORMAT_VERSION = 1
 
 
-def encode_header(step: int, rank: int, warnings: Iterable[str] = ()) -> bytes:
+def encode_header(
+    step: int, rank: int, warnings: Iterable[str] = (), probe_ns: int | None = None
+) -> bytes:
     """The field for a RunMetadata whose tables come from its standard fields."""
-    details = Details(
-        format_version=FORMAT_VERSION, rank=rank, steps=[Details.Step(step=step)], warnings=warnings
-    )
+    steps = [Details.Step(step=step, probe_ns=probe_ns)]
+    details = Details(format_version=FORMAT_VERSION, rank=rank, steps=steps, warnings=warnings)
     return wire.field(DETAILS_FIELD, details.SerializeToString())
 
 
@@ -56,7 +57,9 @@ class Stored:
         self.rank: int = self._row["rank"].item()
         self.has_tables: bool = self._row["has_tables"].item()
         self.warnings: list[str] = self._row["warnings"].item().to_list()
-        self.steps: list[int] = self._table("steps")["step"].to_list() or [0]
+        steps = self._table("steps")
+        self.steps: list[int] = steps["step"].to_list() or [0]
+        self.probe_ns: int | None = next(iter(steps["probe_ns"]), None)
 
     def tables(self, executions: pl.DataFrame) -> dict[str, pl.DataFrame]:
         """Every table. Names and times come from `executions`, the standard fields."""

@@ -8,7 +8,7 @@ from stepstats.formats import tensorflow_flops, wire
 from stepstats.formats.runmetadata import buffers, details, encodings, executions, records
 from stepstats.formats.source import Source
 from stepstats.messages import GraphDef, RunMetadata
-from stepstats.trace.model import Trace, concat, make_trace, with_key
+from stepstats.trace.model import Trace, concat, make_trace, with_key, with_probe
 
 FORMAT = "RunMetadata"
 
@@ -47,7 +47,7 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
     ops = tensorflow_flops.with_flops(
         ops, edges, tables["tensors"], _graphs_with(graphs, b"Einsum")
     )
-    trace = make_trace(FORMAT, warnings, ops=ops, **tables)
+    trace = with_probe(make_trace(FORMAT, warnings, ops=ops, **tables), stored.probe_ns)
     return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))
 
 

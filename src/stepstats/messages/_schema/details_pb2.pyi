@@ -307,26 +307,33 @@ class Details(_message.Message):
         STEP_FIELD_NUMBER: _builtins.int
         START_NS_FIELD_NUMBER: _builtins.int
         END_NS_FIELD_NUMBER: _builtins.int
+        PROBE_NS_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         start_ns: _builtins.int
         end_ns: _builtins.int
+        probe_ns: _builtins.int
         def __init__(
             self,
             *,
             step: _builtins.int = ...,
             start_ns: _builtins.int | None = ...,
             end_ns: _builtins.int | None = ...,
+            probe_ns: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "start_ns", b"start_ns"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "start_ns", b"start_ns", "step", b"step"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns", "step", b"step"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__end_ns: _TypeAlias = _typing.Literal["end_ns"]  # noqa: Y015
         _WhichOneofArgType__end_ns: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns"]  # noqa: Y015
+        _WhichOneofReturnType__probe_ns: _TypeAlias = _typing.Literal["probe_ns"]  # noqa: Y015
+        _WhichOneofArgType__probe_ns: _TypeAlias = _typing.Literal["_probe_ns", b"_probe_ns"]  # noqa: Y015
         _WhichOneofReturnType__start_ns: _TypeAlias = _typing.Literal["start_ns"]  # noqa: Y015
         _WhichOneofArgType__start_ns: _TypeAlias = _typing.Literal["_start_ns", b"_start_ns"]  # noqa: Y015
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__end_ns) -> _WhichOneofReturnType__end_ns | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__probe_ns) -> _WhichOneofReturnType__probe_ns | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__start_ns) -> _WhichOneofReturnType__start_ns | None: ...
 
@@ -344,6 +351,8 @@ class Details(_message.Message):
         COUNTER_FIELD_NUMBER: _builtins.int
         RESERVED_BYTES_FIELD_NUMBER: _builtins.int
         LARGEST_FREE_BYTES_FIELD_NUMBER: _builtins.int
+        NEEDLESS_GROWTH_BYTES_FIELD_NUMBER: _builtins.int
+        GROWTH_OP_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         allocator: _builtins.str
         device: _builtins.str
@@ -354,6 +363,8 @@ class Details(_message.Message):
         counter: _builtins.str
         reserved_bytes: _builtins.int
         largest_free_bytes: _builtins.int
+        needless_growth_bytes: _builtins.int
+        growth_op: _builtins.int
         def __init__(
             self,
             *,
@@ -367,17 +378,23 @@ class Details(_message.Message):
             counter: _builtins.str | None = ...,
             reserved_bytes: _builtins.int | None = ...,
             largest_free_bytes: _builtins.int | None = ...,
+            needless_growth_bytes: _builtins.int | None = ...,
+            growth_op: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_counter", b"_counter", "_counter_peak_bytes", b"_counter_peak_bytes", "_largest_free_bytes", b"_largest_free_bytes", "_reserved_bytes", b"_reserved_bytes", "counter", b"counter", "counter_peak_bytes", b"counter_peak_bytes", "largest_free_bytes", b"largest_free_bytes", "reserved_bytes", b"reserved_bytes"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_counter", b"_counter", "_counter_peak_bytes", b"_counter_peak_bytes", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_reserved_bytes", b"_reserved_bytes", "counter", b"counter", "counter_peak_bytes", b"counter_peak_bytes", "growth_op", b"growth_op", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "reserved_bytes", b"reserved_bytes"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_counter", b"_counter", "_counter_peak_bytes", b"_counter_peak_bytes", "_largest_free_bytes", b"_largest_free_bytes", "_reserved_bytes", b"_reserved_bytes", "allocator", b"allocator", "baseline_inferred", b"baseline_inferred", "baseline_known", b"baseline_known", "counter", b"counter", "counter_peak_bytes", b"counter_peak_bytes", "device", b"device", "inferred", b"inferred", "largest_free_bytes", b"largest_free_bytes", "reserved_bytes", b"reserved_bytes", "step", b"step"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_counter", b"_counter", "_counter_peak_bytes", b"_counter_peak_bytes", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_reserved_bytes", b"_reserved_bytes", "allocator", b"allocator", "baseline_inferred", b"baseline_inferred", "baseline_known", b"baseline_known", "counter", b"counter", "counter_peak_bytes", b"counter_peak_bytes", "device", b"device", "growth_op", b"growth_op", "inferred", b"inferred", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "reserved_bytes", b"reserved_bytes", "step", b"step"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__counter: _TypeAlias = _typing.Literal["counter"]  # noqa: Y015
         _WhichOneofArgType__counter: _TypeAlias = _typing.Literal["_counter", b"_counter"]  # noqa: Y015
         _WhichOneofReturnType__counter_peak_bytes: _TypeAlias = _typing.Literal["counter_peak_bytes"]  # noqa: Y015
         _WhichOneofArgType__counter_peak_bytes: _TypeAlias = _typing.Literal["_counter_peak_bytes", b"_counter_peak_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__growth_op: _TypeAlias = _typing.Literal["growth_op"]  # noqa: Y015
+        _WhichOneofArgType__growth_op: _TypeAlias = _typing.Literal["_growth_op", b"_growth_op"]  # noqa: Y015
         _WhichOneofReturnType__largest_free_bytes: _TypeAlias = _typing.Literal["largest_free_bytes"]  # noqa: Y015
         _WhichOneofArgType__largest_free_bytes: _TypeAlias = _typing.Literal["_largest_free_bytes", b"_largest_free_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__needless_growth_bytes: _TypeAlias = _typing.Literal["needless_growth_bytes"]  # noqa: Y015
+        _WhichOneofArgType__needless_growth_bytes: _TypeAlias = _typing.Literal["_needless_growth_bytes", b"_needless_growth_bytes"]  # noqa: Y015
         _WhichOneofReturnType__reserved_bytes: _TypeAlias = _typing.Literal["reserved_bytes"]  # noqa: Y015
         _WhichOneofArgType__reserved_bytes: _TypeAlias = _typing.Literal["_reserved_bytes", b"_reserved_bytes"]  # noqa: Y015
         @_typing.overload
@@ -385,7 +402,11 @@ class Details(_message.Message):
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__counter_peak_bytes) -> _WhichOneofReturnType__counter_peak_bytes | None: ...
         @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__growth_op) -> _WhichOneofReturnType__growth_op | None: ...
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__largest_free_bytes) -> _WhichOneofReturnType__largest_free_bytes | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__needless_growth_bytes) -> _WhichOneofReturnType__needless_growth_bytes | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__reserved_bytes) -> _WhichOneofReturnType__reserved_bytes | None: ...
 

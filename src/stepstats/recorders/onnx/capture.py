@@ -10,6 +10,7 @@ from stepstats.errors import StepstatsError
 from stepstats.formats.onnx.events import Execution, Run, is_run, placement, runs_of
 from stepstats.formats.onnx.graph import as_graph_def
 from stepstats.formats.onnx.profile import Failure, read_profile, trace_of_run
+from stepstats.recorders import probe
 from stepstats.recorders.capture import Call, Capture, Captured
 from stepstats.recorders.onnx import room, twin
 from stepstats.trace.model import Trace
@@ -40,12 +41,13 @@ class OnnxCapture(Capture):
         replay = twin.replay(call, _RUNS)
         if replay.error:
             raise replay.error
+        probe_ns = probe.time_ns()
         starts = [event["ts"] for event in replay.events if is_run(event)]
         if len(starts) < _RUNS:
             raise StepstatsError("the run has more ops than ONNX Runtime's profiler keeps")
         context = replay.context
         last_run = [event for event in replay.events if event["ts"] >= starts[-1]]
-        captured = Captured(read_profile(last_run, context))
+        captured = Captured(read_profile(last_run, context), probe_ns=probe_ns)
         if self.opts.record_partition_graphs and context.graph:
             graphs = captured.message.function_graphs.add()
             if context.source:

@@ -1,4 +1,4 @@
-"""An allocator whose memory grows from step to step, or lies in scraps."""
+"""An allocator whose memory grows from step to step."""
 
 import statistics
 
@@ -12,11 +12,10 @@ from stepstats.trace.schema import ALLOCATOR_KEY
 
 MIN_GROWTH_STEPS = 3
 MIN_GROWTH_BYTES, MIN_GROWTH_SHARE = MIB // 4, 0.001
-MIN_UNUSED_BYTES, MIN_UNUSED_SHARE = 256 * MIB, 0.2
 _KEY = ["rank", "allocator", "device"]
 
 
-def growth(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
+def between_steps(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
     if peaks["step"].n_unique() < MIN_GROWTH_STEPS:
         return None
     carried = trace.allocations.lazy().filter(lifetimes.held_before, ~is_model_state)
@@ -75,38 +74,4 @@ def _left_behind(buffers: pl.DataFrame) -> pl.DataFrame:
         .group_by("module", "line")
         .agg(pl.col("new_bytes").sum())
         .sort(-pl.col("new_bytes"), "line", "module")
-    )
-
-
-def fragmentation(peaks: pl.DataFrame) -> Ranked | None:
-    unused, reserved = pl.col("unused_bytes"), pl.col("reserved_bytes")
-    scattered = (
-        peaks.filter(pl.col("baseline_known") | pl.col("counter_peak_bytes").is_not_null())
-        .group_by(_KEY)
-        .agg(
-            pl.col("reserved_bytes", "largest_free_bytes").max(),
-            peak_bytes=pl.max_horizontal("peak_bytes", "counter_peak_bytes").max(),
-        )
-        .with_columns(unused_bytes=reserved - pl.col("peak_bytes"))
-        .filter(
-            unused >= MIN_UNUSED_BYTES,
-            unused >= reserved * MIN_UNUSED_SHARE,
-            # Spare memory in one piece is only a roomy pool.
-            2 * pl.col("largest_free_bytes") < unused,
-        )
-        .sort(-unused, *_KEY)
-    )
-    if scattered.is_empty():
-        return None
-    worst = scattered.row(0, named=True)
-    return ranked(
-        worst["unused_bytes"] / worst["reserved_bytes"],
-        "fragmentation",
-        f"{worst['device']} reserves {units.size(worst['reserved_bytes'])} to hold "
-        f"{units.size(worst['peak_bytes'])}, and its largest free block is "
-        f"{units.size(worst['largest_free_bytes'])}",
-        worst,
-        "Pad to fewer distinct shapes, or let segments grow (in PyTorch, "
-        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True).",
-        saving_bytes=worst["unused_bytes"],
     )

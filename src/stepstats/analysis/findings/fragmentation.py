@@ -1,0 +1,57 @@
+"""An allocator that reserves far more than it holds, because its free memory lies in scraps."""
+
+import polars as pl
+
+from stepstats.analysis.findings.finding import MIB, Ranked, ranked
+from stepstats.trace import units
+from stepstats.trace.model import Trace
+
+MIN_UNUSED_BYTES, MIN_UNUSED_SHARE = 256 * MIB, 0.2
+# Of the unused memory. Pools for small blocks grow by a little beside any amount of it.
+MIN_GROWTH_SHARE = 0.1
+_KEY = ["rank", "allocator", "device"]
+
+
+def scattered(trace: Trace) -> Ranked | None:
+    unused, reserved = pl.col("unused_bytes"), pl.col("reserved_bytes")
+    grown = pl.col("needless_growth_bytes")
+    # Spare memory alone is only a roomy pool. It has to have been of no use, or be in pieces.
+    grew = grown >= unused * MIN_GROWTH_SHARE
+    candidates = (
+        trace.allocators.sort(-grown, "step", nulls_last=True)
+        .group_by(_KEY)
+        .agg(
+            pl.col("reserved_bytes", "largest_free_bytes", "needless_growth_bytes").max(),
+            pl.col("growth_op").first(),
+            peak_bytes=pl.col("counter_peak_bytes").max(),
+        )
+        .with_columns(unused_bytes=reserved - pl.col("peak_bytes"))
+        .filter(
+            unused >= MIN_UNUSED_BYTES,
+            unused >= reserved * MIN_UNUSED_SHARE,
+            grew | (2 * pl.col("largest_free_bytes") < unused),
+        )
+        .sort(-unused, *_KEY)
+    )
+    if candidates.is_empty():
+        return None
+    worst = candidates.row(0, named=True)
+    op_id = worst.pop("growth_op")
+    op = {} if op_id is None else trace.ops.row(op_id, named=True)
+    sign = (
+        f"took {units.size(worst['needless_growth_bytes'])} of that while it had room"
+        if candidates.select(grew).item(0, 0)
+        else f"its largest free block is {units.size(worst['largest_free_bytes'])}"
+    )
+    return ranked(
+        worst["unused_bytes"] / worst["reserved_bytes"],
+        "fragmentation",
+        f"{worst['device']} reserves {units.size(worst['reserved_bytes'])} to hold "
+        f"{units.size(worst['peak_bytes'])}, and {sign}",
+        {**worst, "node": op.get("node")},
+        "Run the largest shapes first, pad to fewer distinct ones, or let segments grow (in "
+        "PyTorch, PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True).",
+        module=op.get("module"),
+        line=op.get("line"),
+        saving_bytes=worst["unused_bytes"],
+    )
