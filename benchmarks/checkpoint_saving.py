@@ -1,6 +1,7 @@
 """The checkpoint finding against a rerun with that module under torch.utils.checkpoint."""
 
 import functools
+import gc
 import re
 import statistics
 import tempfile
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepstats
 
-ROUNDS = 3
+ROUNDS = 9
 torch.set_num_threads(1)
 
 
@@ -34,37 +35,46 @@ def mlp():
     return nn.Sequential(*blocks), torch.randn(16384, 32)
 
 
-def measure(model, x):
-    """A recorded step's summary, and the median processor time of plain steps."""
+def step_ns(model, x):
+    start_ns = time.perf_counter_ns()
+    model.zero_grad()
+    model(x).square().mean().backward()
+    return time.perf_counter_ns() - start_ns
 
-    def step():
-        start_ns = time.process_time_ns()
-        model.zero_grad()
-        model(x).square().mean().backward()
-        return time.process_time_ns() - start_ns
 
-    step()
+def summary(model, x):
     with tempfile.TemporaryDirectory() as folder:
-        stepstats.Recorder(folder).run(step)
-        summary = stepstats.summary(stepstats.load(folder))
-    return summary, statistics.median(step() for _ in range(ROUNDS))
+        recorder = stepstats.Recorder(folder, skip=2)
+        for _ in range(3):
+            recorder.run(step_ns, model, x)
+        return stepstats.summary(stepstats.load(folder))
 
 
-for case in (mlp, conv_net, transformer):
-    model, x = case()
-    before, before_ns = measure(model, x)
-    (finding,) = (each for each in before["findings"] if each["kind"] == "checkpoint")
+def add_checkpoints(model, pattern):
     for name, module in model.named_modules():
-        if re.fullmatch(re.escape(finding["module"]).replace(r"\*", r"\d+"), name):
+        if re.fullmatch(re.escape(pattern).replace(r"\*", r"\d+"), name):
             module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
-    after, after_ns = measure(model, x)
+
+
+def compare(case):
+    model, x = case()
+    before = summary(model, x)
+    (finding,) = (each for each in before["findings"] if each["kind"] == "checkpoint")
+    add_checkpoints(model, finding["module"])
     peak_bytes = before["peaks"][0]["peak_bytes"]
-    saved_bytes = peak_bytes - after["peaks"][0]["peak_bytes"]
+    saved_bytes = peak_bytes - summary(model, x)["peaks"][0]["peak_bytes"]
+    plain, _ = case()
+    cost = statistics.median(step_ns(model, x) / step_ns(plain, x) - 1 for _ in range(ROUNDS))
     print(
         f"{case.__name__}, {finding['module']}: peak {peak_bytes / 2**20:.1f} MiB; saving "
         f"predicted {finding['saving_bytes'] / 2**20:.1f}, real {saved_bytes / 2**20:.1f} "
         f"({finding['saving_bytes'] / saved_bytes - 1:+.1%}); time cost predicted "
-        f"{finding['cost_ns'] / before['elapsed_ns']:.0%} of the step, "
-        f"real {after_ns / before_ns - 1:.0%}",
+        f"{finding['cost_ns'] / before['elapsed_ns']:.0%} of the step, real {cost:.0%}",
         flush=True,
     )
+
+
+for case in (mlp, conv_net, transformer):
+    # The peak would count the last case's model.
+    gc.collect()
+    compare(case)

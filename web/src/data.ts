@@ -77,6 +77,7 @@ export interface Peak {
 }
 
 export interface Finding {
+  kind: string;
   title: string;
   module: Maybe<string>;
   line: Maybe<string>;
@@ -174,7 +175,7 @@ export interface Allocator {
 
 export interface Changes {
   by: string;
-  time: Maybe<{ base_ns: number; new_ns: number; noise_ns: Maybe<number> }>;
+  time: Maybe<{ base_ns: number; new_ns: number; noise_ns: Maybe<number>; net_change: number }>;
   peak: Maybe<{ base_bytes: number; new_bytes: number; base_basis: string; new_basis: string }>;
   rows: Change[];
   warnings: string[];

@@ -43,6 +43,13 @@ export function Diff({ report, selection, select }: ViewProps) {
             note={`${duration(time.base_ns)} → ${duration(time.new_ns)}, ${noise}`}
           />
         )}
+        {time && (
+          <Figure
+            label="Without drift"
+            value={percent(1, 1 + time.net_change)}
+            note="what the machine's speed does not explain"
+          />
+        )}
         {peak && (
           <Figure
             label="Memory peak"

@@ -163,6 +163,7 @@ export function Overview(props: ViewProps) {
 
 function Advice({ finding, choose }: { finding: Finding; choose: (module: string) => void }) {
   const { module, line, saving_ns, saving_bytes, cost_ns } = finding;
+  const isBound = saving_ns !== null || finding.kind === "fragmentation";
   return (
     <article class="finding">
       <div>
@@ -180,8 +181,8 @@ function Advice({ finding, choose }: { finding: Finding; choose: (module: string
       <p class="saving">
         {(saving_ns ?? saving_bytes) !== null && (
           <b>
-            saves{" "}
-            {saving_ns === null ? `about ${size(saving_bytes)}` : `up to ${duration(saving_ns)}`}
+            saves {isBound ? "up to" : "about"}{" "}
+            {saving_ns === null ? size(saving_bytes) : duration(saving_ns)}
           </b>
         )}
         {cost_ns !== null && <span class="hint">costs about {duration(cost_ns)}</span>}

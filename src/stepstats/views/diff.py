@@ -64,12 +64,11 @@ def _headlines(answer: Diff) -> list[str]:
         notes = [f"{time['new_ns'] / time['base_ns'] - 1:+.1%}"]
         if time["noise_ns"] is not None:
             notes.append(f"noise ±{time['noise_ns'] / time['base_ns']:.1%}")
-        if time["drift"] is not None:
-            notes.append(f"typical op {time['drift']:+.1%}")
-        if time["probe_change"] is not None:
-            notes.append(f"probe {time['probe_change']:+.1%}")
         before, after = units.duration(time["base_ns"]), units.duration(time["new_ns"])
         lines.append(f"Median step {before} → {after} ({', '.join(notes)})")
+        signs = {"typical op": time["drift"], "machine's probe": time["probe_change"]}
+        if known := [f"{name} {part:+.1%}" for name, part in signs.items() if part is not None]:
+            lines.append(f"Without drift {time['net_change']:+.1%} ({', '.join(known)})")
     if peak := answer["peak"]:
         before, after = units.size(peak["base_bytes"]), units.size(peak["new_bytes"])
         lines.append(f"Peak {before} → {after} ({peak['new_bytes'] / peak['base_bytes'] - 1:+.1%})")

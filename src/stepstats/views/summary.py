@@ -45,7 +45,8 @@ def _finding(screen: Screen, number: int, finding: Finding) -> None:
     if finding["saving_ns"] is not None:
         saving = f"up to {units.duration(finding['saving_ns'])} a step"
     else:
-        saving = f"about {units.size(finding['saving_bytes'] or 0)}"
+        how = "up to" if finding["kind"] == "fragmentation" else "about"
+        saving = f"{how} {units.size(finding['saving_bytes'] or 0)}"
     cost = f" for {units.duration(finding['cost_ns'])} more a step" if finding["cost_ns"] else ""
     screen.say(
         f"Saves {saving}{cost}: {finding['change'][0].lower()}{finding['change'][1:]}", indent=3

@@ -37,7 +37,6 @@ def idle_activations(step: PeakStep) -> Ranked | None:
     if not (ops["phase"] == "backward").any():
         return None
     host = ops.filter(pl.col("kind").is_in(HOST_WORK_KINDS)).sort("start_ns")
-    forward_ns = ops.filter(phase="forward").group_by("module").agg(pl.col("work_ns").sum())
     scopes = {name: _scopes(name) for name in ops["module"].unique()}
     held: Counter[str] = Counter()
     for name, size in (
@@ -49,8 +48,7 @@ def idle_activations(step: PeakStep) -> Ranked | None:
     for module, size in held.most_common(MAX_CANDIDATES):
         members = {name: within[module] for name, within in scopes.items() if module in within}
         if size >= least_bytes and members:
-            cost_ns = forward_ns.filter(pl.col("module").is_in(list(members)))["work_ns"].sum()
-            plans.append(_plan(step, module, _calls(host, members), int(cost_ns)))
+            plans.append(_plan(step, module, _calls(host, members)))
     best_bytes = max((plan.saving_bytes for plan in plans), default=0)
     if best_bytes < least_bytes:
         return None
@@ -96,7 +94,7 @@ def _calls(host: pl.DataFrame, members: dict[str, str]) -> pl.DataFrame:
     )
 
 
-def _plan(step: PeakStep, module: str, calls: pl.DataFrame, cost_ns: int) -> _Plan:
+def _plan(step: PeakStep, module: str, calls: pl.DataFrame) -> _Plan:
     """Replay the step with each call's inner activations dropped, and made again for backward."""
     forward = calls.filter(phase="forward").select(
         "call", "member", called_ns="start_ns", returned_ns="end_ns"
@@ -131,7 +129,12 @@ def _plan(step: PeakStep, module: str, calls: pl.DataFrame, cost_ns: int) -> _Pl
         .filter(pl.col("again_ns") > pl.col("returned_ns"))
         .with_columns(pl.col("again_ns").min().over("call"))
     )
-    redone = dropped.group_by("call").agg(pl.col("again_ns").min(), pl.col("done_ns").max())
+    redone = dropped.group_by("call").agg(
+        pl.col("again_ns").min(), pl.col("done_ns").max(), remade_ns=pl.col("alloc_ns").max()
+    )
+    # A call is run again only until it has made the last of what was dropped.
+    repeated = during_calls(step.ops.filter(phase="forward"), "issued_ns").join(redone, on="call")
+    cost_ns = int(repeated.filter(pl.col("issued_ns") <= pl.col("remade_ns"))["work_ns"].sum())
     # A checkpoint holds its inputs until its backward is done, even those that were not saved.
     inputs = (
         during_calls(reads, "start_ns")

@@ -49,8 +49,9 @@ def scattered(trace: Trace) -> Ranked | None:
         f"{worst['device']} reserves {units.size(worst['reserved_bytes'])} to hold "
         f"{units.size(worst['peak_bytes'])}, and {sign}",
         {**worst, "node": op.get("node")},
-        "Run the largest shapes first, pad to fewer distinct ones, or let segments grow (in "
-        "PyTorch, PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True).",
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad to fewer distinct shapes."
+        if worst["allocator"].startswith("cuda:")
+        else "Run the largest shapes first, or pad to fewer distinct ones.",
         module=op.get("module"),
         line=op.get("line"),
         saving_bytes=worst["unused_bytes"],

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from stepstats.analysis.holders import in_allocator, live_after
+from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import end_ns
@@ -38,8 +39,11 @@ class PeakStep:
 
     @cached_property
     def ops(self) -> pl.DataFrame:
+        """With `issued_ns`: when the outermost op that ran or launched each one began."""
         columns = ["id", "rank", "step", "op", "kind", "module", "phase", "start_ns"]
-        ops = self.trace.ops.select(*columns, end_ns, work_ns=self._work_ns)
+        outer = intervals.outermost(self.trace.ops["parent"], self.trace.ops["kind"] == "op")
+        issued_ns = pl.col("start_ns").gather(outer).fill_null(pl.col("start_ns"))
+        ops = self.trace.ops.select(*columns, end_ns, work_ns=self._work_ns, issued_ns=issued_ns)
         return ops.filter(rank=self.peak["rank"], step=self.peak["step"])
 
     @cached_property
