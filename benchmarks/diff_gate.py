@@ -24,7 +24,11 @@ PAIRS = 20
 WIDTH, ROWS, BLOCKS = 256, 256, 2
 MODULES = [f"{block}.{part}" for block in range(BLOCKS) for part in ("norm", "up", "act", "down")]
 # Slowdowns of all ops together, which look most like a slower machine.
-SHARED = {"batch": {"rows": ROWS * 5 // 4}, "float64": {"dtype": torch.float64}}
+SHARED = {
+    "batch x1.25": {"rows": ROWS * 5 // 4},
+    "batch x1.5": {"rows": ROWS * 3 // 2},
+    "float64": {"dtype": torch.float64},
+}
 
 
 class Block(nn.Module):

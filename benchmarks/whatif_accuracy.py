@@ -3,7 +3,6 @@
 The slow module does its work four times over, and the cheaper one once, so it is four times faster.
 """
 
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch import nn
 
 import stepstats
 
-ROUNDS, STEPS = 10, 3
+ROUNDS, STEPS = 40, 3
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "traces"
 tf1 = tf.compat.v1
 torch.set_num_threads(1)
@@ -92,27 +91,36 @@ def recorded(call):
         recorder = stepstats.Recorder(folder, skip=1)
         for _ in range(1 + STEPS):
             recorder.run(*call)
-        return [stepstats.load(file) for file in Path(folder).iterdir()]
+        return stepstats.load(folder)
+
+
+def error(predicted_ns, real_ns):
+    """The geometric mean of the rounds' ratios, with two standard errors."""
+    logs = np.log(np.divide(predicted_ns, real_ns))
+    return f"{np.expm1(logs.mean()):+.1%} ±{2 * logs.std(ddof=1) / len(logs) ** 0.5:.1%}"
 
 
 for case in (transformer, conv_net, parallel_branches):
     pattern, slow, cheap = case()
-    replays, recorded_ns, plain_ns = [], [], []
+    replays, step_errors, recorded_ns, plain_ns = [], [], [], []
     for _ in range(ROUNDS):
-        replays += [stepstats.whatif(step, {pattern: 4}) for step in recorded(slow)]
-        recorded_ns += [stepstats.summary(step)["wall_ns"] for step in recorded(cheap)]
-        plain_ns += [1e9 * seconds(*cheap) for _ in range(STEPS)]
-    median = statistics.median
-    predicted_ns = median(replay["predicted_ns"] for replay in replays)
-    subtracted_ns = median(r["measured_ns"] - 0.75 * r["speedups"][0]["time_ns"] for r in replays)
-    errors = [replay["replay_error"] for replay in replays]
+        trace = recorded(slow)
+        recorded_ns.append(stepstats.summary(recorded(cheap))["wall_ns"])
+        plain_ns.append(1e9 * sum(seconds(*cheap) for _ in range(STEPS)))
+        replays.append(stepstats.whatif(trace, {pattern: 4}))
+        steps = (trace.select(step=step) for step in trace.steps["step"])
+        step_errors += [stepstats.whatif(step, {})["replay_error"] for step in steps]
+    predicted_ns = [replay["predicted_ns"] for replay in replays]
+    subtracted_ns = [r["measured_ns"] - 0.75 * r["speedups"][0]["time_ns"] for r in replays]
     print(
-        f"{case.__name__}: {predicted_ns / median(recorded_ns) - 1:+.1%} against a recorded rerun, "
-        f"{predicted_ns / median(plain_ns) - 1:+.1%} against a plain one; subtraction "
-        f"{subtracted_ns / median(recorded_ns) - 1:+.1%}; unchanged replay {median(errors):+.1%}, "
-        f"at worst {min(errors):+.1%}"
+        f"{case.__name__}: {error(predicted_ns, recorded_ns)} against a recorded rerun, "
+        f"{error(predicted_ns, plain_ns)} against a plain one; subtraction "
+        f"{error(subtracted_ns, recorded_ns)}; unchanged replay at worst "
+        f"{min(replay['replay_error'] for replay in replays):+.1%} for a recording, "
+        f"{min(step_errors):+.1%} for one step",
+        flush=True,
     )
 
-for path in sorted(SHARED.glob("[ktx]*/*")):
-    error = stepstats.whatif(stepstats.load(path), {})["replay_error"]
-    print(f"{path.name}: unchanged replay {error:+.2%}")
+for path in sorted(SHARED.glob("[krtx]*/*")):
+    replay_error = stepstats.whatif(stepstats.load(path), {})["replay_error"]
+    print(f"{path.name}: unchanged replay {replay_error:+.2%}")

@@ -130,8 +130,15 @@ def test_the_hosts_probe_does_not_excuse_an_accelerator():
 
 
 def test_larger_inputs_are_not_drift():
-    base = chain(EVEN, input_shapes=dict.fromkeys(EVEN, "[[20]]"))
-    assert gate(base, chain(scaled(1.15), input_shapes=dict.fromkeys(EVEN, "[[23]]")))["exceeded"]
+    small = dict.fromkeys("uvwxyz", 0.01)
+
+    def run(rows, small_scale):
+        costs = scaled(rows / 20) | {name: cost * small_scale for name, cost in small.items()}
+        shapes = dict.fromkeys(EVEN, f"[[{rows}]]") | dict.fromkeys(small, "[[]]")
+        return chain(costs, input_shapes=shapes)
+
+    assert gate(run(20, 1), run(23, 1))["exceeded"]
+    assert gate(run(20, 1), run(23, 1.15))["exceeded"]
 
 
 def test_noise_is_not_a_regression_and_too_few_steps_are_said():

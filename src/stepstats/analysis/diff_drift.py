@@ -37,10 +37,7 @@ def between(base: Side, new: Side) -> Drift:
     """Both sides must have timed steps."""
     cells = _cells(base), _cells(new)
     steps = [_paced(side, own) for side, own in zip((base, new), cells, strict=True)]
-    before, after = (own.group_by(_CELL).agg(pl.col("usual_ns").first()) for own in cells)
-    both = before.join(after, on=_CELL, nulls_equal=True)
-    ratio = both.select(_typical(pl.col("usual_ns_right") / pl.col("usual_ns"))).item()
-    typical_op = None if ratio is None else ratio - 1
+    typical_op = _typical_change(*cells)
 
     # The probe runs on the host, and says nothing of an accelerator.
     on_host = not any(top.on_accelerator(side.trace) for side in (base, new))
@@ -65,6 +62,18 @@ def between(base: Side, new: Side) -> Drift:
     )
 
 
+def _typical_change(base: pl.DataFrame, new: pl.DataFrame) -> float | None:
+    before, after = (
+        cells.group_by(_CELL).agg(pl.col("usual_ns").first(), pl.col("total_ns").sum())
+        for cells in (base, new)
+    )
+    both = before.join(after, on=_CELL, nulls_equal=True)
+    ratio = both.select(_typical(pl.col("usual_ns_right") / pl.col("usual_ns"))).item()
+    # The few small ops that another batch size leaves alone do not speak for the rest.
+    is_most = 2 * both["total_ns"].sum() >= before["total_ns"].sum()
+    return ratio - 1 if ratio is not None and is_most else None
+
+
 def _machine(typical_op: float | None, probe: float, leeway: float) -> float:
     if typical_op is None:
         return max(probe, 0)
@@ -77,7 +86,7 @@ def _machine(typical_op: float | None, probe: float, leeway: float) -> float:
 def _cells(of: Side) -> pl.DataFrame:
     """Per cell and step, the `ns` of one call, and `usual_ns`: its median over steps."""
     calls = of.ops.filter(pl.col("work_ns") > 0).group_by(*_CELL, "step")
-    return calls.agg(ns=pl.col("work_ns").mean()).with_columns(
+    return calls.agg(ns=pl.col("work_ns").mean(), total_ns=pl.col("work_ns").sum()).with_columns(
         usual_ns=pl.col("ns").median().over(_CELL)
     )
 
