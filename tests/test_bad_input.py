@@ -189,3 +189,22 @@ def test_a_folder_of_several_recordings_says_so(tmp_path):
     for name in ("first", "second"):
         shutil.copytree(FIXTURES / "recording-v1", tmp_path / name)
     assert any("holds 2 recordings" in warning for warning in stepstats.load(tmp_path).warnings)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        stepstats.summary,
+        stepstats.top,
+        stepstats.memory,
+        stepstats.path,
+        lambda path: stepstats.whatif(path, {}),
+        lambda path: stepstats.query(path, "select 1"),
+        lambda path: stepstats.diff(stepstats.load(path), path),
+        lambda path: stepstats.fit({2: path, 4: path}, at=8),
+        lambda path: stepstats.report(path, "never written.html"),
+    ],
+)
+def test_a_path_in_place_of_a_trace_is_explained(call):
+    with pytest.raises(stepstats.StepstatsError, match=r"stepstats\.load"):
+        call(FIXTURES / "recording-v1")

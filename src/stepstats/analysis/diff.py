@@ -18,7 +18,7 @@ from stepstats.analysis.diff_costs import Side
 from stepstats.analysis.diff_drift import ERRORS, MIN_STEPS, Drift
 from stepstats.analysis.memory import NOT_RECORDED
 from stepstats.errors import StepstatsError
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, must_be_loaded
 
 GROUPINGS = ("module", "op", "node", "kind")
 # Quartiles of a few steps can agree by luck, so a row's noise is never put below these shares.
@@ -64,6 +64,7 @@ def diff(
     `fail_over` holds budgets as fractions, such as {"time": 0.1, "memory": 0.05}. Each gets an
     entry in `budgets`; one that cannot be checked is an error.
     """
+    must_be_loaded(base, new)
     if by not in GROUPINGS:
         raise StepstatsError(f"cannot compare by {by!r}: choose from {', '.join(GROUPINGS)}")
     for name, limit in (fail_over or {}).items():

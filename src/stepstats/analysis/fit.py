@@ -14,7 +14,7 @@ from stepstats.analysis.holders import Place, in_allocator, place
 from stepstats.analysis.memory import NOT_RECORDED, peaks
 from stepstats.errors import StepstatsError
 from stepstats.trace import lifetimes, units
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, must_be_loaded
 
 Floats = NDArray[np.float64]
 
@@ -101,6 +101,7 @@ def fit(
 
     `traces` holds the same step at two or three sizes, such as batch sizes or sequence lengths.
     """
+    must_be_loaded(*traces.values())
     _check_request(traces, at, memory_bytes)
     recordings = [_recording(int(size), traces[size]) for size in sorted(traces)]
     _check_alike(recordings)

@@ -16,7 +16,7 @@ from stepstats.analysis.holders import (
     place,
 )
 from stepstats.trace import lifetimes
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, must_be_loaded
 from stepstats.trace.schema import ALLOCATOR_KEY
 
 CHART_POINTS = 64
@@ -59,6 +59,7 @@ def memory(trace: Trace) -> Memory:
 
     Times count from the start of that step.
     """
+    must_be_loaded(trace)
     levels = lifetimes.levels(trace.allocations)
     highest = peaks(trace, levels).unique(
         ["rank", "allocator", "device"], keep="first", maintain_order=True

@@ -8,7 +8,7 @@ import polars as pl
 from stepstats.analysis import dependencies, top
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, must_be_loaded
 from stepstats.trace.schema import is_device_work
 
 NO_DATAFLOW = (
@@ -55,6 +55,7 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
 
     `nodes` is in order of time, and `off_path` longest first. A `limit` keeps the largest of each.
     """
+    must_be_loaded(trace)
     if limit < 0:
         raise StepstatsError("the limit cannot be negative")
     trace, notes = dependencies.slowest_rank(trace)

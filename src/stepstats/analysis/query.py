@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import polars as pl
 
 from stepstats.errors import StepstatsError
-from stepstats.trace.model import Trace, tables_of
+from stepstats.trace.model import Trace, must_be_loaded, tables_of
 from stepstats.trace.schema import TABLES
 
 _PLAIN_TYPES = (pl.Int64, pl.String, pl.Boolean)
@@ -22,6 +22,7 @@ class Query(TypedDict):
 
 def query(trace: Trace, sql: str) -> Query:
     """The rows of one statement in Polars SQL. docs/tables.md describes the tables."""
+    must_be_loaded(trace)
     try:
         result = pl.SQLContext(tables_of(trace)).execute(sql, eager=True)
         rows = result.to_dicts()

@@ -10,7 +10,7 @@ from stepstats.analysis.findings import findings
 from stepstats.analysis.findings.finding import Finding
 from stepstats.analysis.holders import Group, Holder, Place
 from stepstats.trace import lifetimes
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, must_be_loaded
 
 MODULE_ROWS = 8
 HOLDER_ROWS = 4
@@ -59,6 +59,7 @@ class Summary(TypedDict):
 
 def summary(trace: Trace) -> Summary:
     """Step time, busy devices, the costliest phases and modules, memory peaks, and findings."""
+    must_be_loaded(trace)
     ops = trace.ops
     costs = top.op_costs(trace)
     work = top.work_ns(trace)

@@ -6,7 +6,7 @@ import polars as pl
 
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, must_be_loaded
 from stepstats.trace.schema import is_device_work, is_host
 from stepstats.trace.scopes import LAST_SEGMENT, module_or_phase
 
@@ -59,6 +59,7 @@ class Top(TypedDict):
 
 def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
     """Time, memory and FLOPs per group, summed over steps, worst first. A `limit` of 0 is all."""
+    must_be_loaded(trace)
     if by not in GROUPINGS:
         raise StepstatsError(f"cannot group by {by!r}: choose from {', '.join(GROUPINGS)}")
     if limit < 0:

@@ -12,7 +12,7 @@ import polars as pl
 from stepstats.analysis import dependencies
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, must_be_loaded
 from stepstats.trace.scopes import module_or_phase
 
 MIN_FACTOR = 1e-3
@@ -43,6 +43,7 @@ def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
     A glob matches a module (with its submodules), op, kernel, node or phase, and all that runs
     inside or is launched by a match. Where several match, the last one counts.
     """
+    must_be_loaded(trace)
     trace, notes = dependencies.slowest_rank(trace)
     ops = trace.ops
     factors = np.ones(len(ops))

@@ -15,6 +15,7 @@ from stepstats.formats.source import NothingRecordedError, Source
 from stepstats.messages import ExecutorOpts, RunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
 from stepstats.trace.model import Trace
+from stepstats.trace.numbering import Numbering
 
 _ENCODERS: dict[str, Callable[[bytes], bytes]] = {
     "pb": bytes,
@@ -134,15 +135,10 @@ def _messages(
     if isinstance(trace, Trace):
         return _from_trace(trace)
     messages = []
-    taken: dict[int, set[int]] = {}
+    numbering = Numbering()
     for message in _read(Path(trace), load.model_at(model), warnings):
-        # Number the steps as `load` does.
-        steps = taken.setdefault(message.rank, set())
-        if steps.intersection(message.steps):
-            shift = max(steps) + 1 - message.steps[0]
-            message = message._replace(steps=[step + shift for step in message.steps])
-        steps.update(message.steps)
-        messages.append(message)
+        shift = numbering.place([(message.rank, step) for step in message.steps])
+        messages.append(message._replace(steps=[step + shift for step in message.steps]))
     return messages
 
 

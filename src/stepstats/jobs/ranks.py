@@ -13,6 +13,7 @@ from stepstats.formats import folders, load
 from stepstats.formats.source import NotATraceError, Source, UnreadableError
 from stepstats.jobs.files import map_files
 from stepstats.trace.model import Trace
+from stepstats.trace.numbering import Numbering
 from stepstats.trace.schema import STEP_KEY, TABLES
 
 MAX_FILE_WARNINGS = 20
@@ -72,14 +73,14 @@ def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:
         own[MAX_FILE_WARNINGS:] = [f"and {more:,} more warnings about single files"]
 
     digests = []
-    taken: dict[int, set[int]] = {}
+    numbering = Numbering()
     for kept, outline in outlines.items():
         tables = files[kept].digest
         keys = outline.steps.select(STEP_KEY).rows()
         if not outline.steps["rank"].equals(tables.steps["rank"]):
             rank = pl.lit(keys[0][0], pl.Int64)
             tables = Digest._make(rows.with_columns(rank=rank) for rows in tables)
-        if shift := _shift(keys, taken):
+        if shift := numbering.place(keys):
             tables = Digest._make(rows.with_columns(pl.col("step") + shift) for rows in tables)
         digests.append(tables)
     return merged(digests), [*own, *warnings]
@@ -115,14 +116,3 @@ def _outline(file: _File) -> Trace:
         alloc_ns=pl.repeat(file.allocations_hash, file.allocations), bytes=0
     )
     return Trace(format=file.format, warnings=(), **tables)
-
-
-def _shift(keys: list[tuple[int, int]], taken: dict[int, set[int]]) -> int:
-    """As in `load`, steps that would collide move up to follow. Notes where they end up."""
-    shift = 0
-    if any(step in taken.get(rank, ()) for rank, step in keys):
-        last = max(max(taken[rank]) for rank in {rank for rank, _ in keys} & taken.keys())
-        shift = last + 1 - min(step for _, step in keys)
-    for rank, step in keys:
-        taken.setdefault(rank, set()).add(step + shift)
-    return shift

@@ -8,6 +8,7 @@ import polars as pl
 
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
+from stepstats.trace.numbering import Numbering
 from stepstats.trace.schema import (
     ALLOCATOR_KEY,
     REFERENCES,
@@ -86,6 +87,15 @@ def make_trace(format: str, warnings: Iterable[str] = (), **given: pl.DataFrame)
     return Trace(format=format, warnings=tuple(dict.fromkeys(warnings)), **tables)
 
 
+def must_be_loaded(*traces: object) -> None:
+    """The commands take paths, so a path is the likely mistake in a call of their functions."""
+    for trace in traces:
+        if not isinstance(trace, Trace):
+            raise StepstatsError(
+                f"expected a Trace, not a {type(trace).__name__}: use stepstats.load(path)"
+            )
+
+
 def tables_of(trace: Trace) -> dict[str, pl.DataFrame]:
     return {name: getattr(trace, name) for name in TABLES}
 
@@ -107,14 +117,10 @@ def concat(traces: Sequence[Trace]) -> Trace:
         return traces[0]
     parts: dict[str, list[pl.DataFrame]] = {name: [] for name in TABLES}
     offsets = {"ops": 0, "allocations": 0}
-    taken: set[tuple[int, int]] = set()
+    numbering = Numbering()
     for trace in traces:
-        keys = trace.steps.select(STEP_KEY).rows()
-        if taken.intersection(keys):
-            ranks = {rank for rank, _ in keys}
-            following = 1 + max(step for rank, step in taken if rank in ranks)
-            trace = with_key(trace, step=pl.col("step") + following - min(s for _, s in keys))
-        taken.update(trace.steps.select(STEP_KEY).rows())
+        if shift := numbering.place(trace.steps.select(STEP_KEY).rows()):
+            trace = with_key(trace, step=pl.col("step") + shift)
         for name, rows in tables_of(trace).items():
             links = _links(name).items()
             parts[name].append(rows.with_columns(pl.col(c) + offsets[to] for c, to in links))

@@ -11,7 +11,7 @@ import msgspec
 
 from stepstats.formats import output
 from stepstats.formats.convert import Converted
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, must_be_loaded
 from stepstats.views.report import data
 
 # The data is base64, so no name in a trace can close its tag.
@@ -41,6 +41,7 @@ def report(
     overwrite: bool = False,
 ) -> Converted:
     """Write the report to `out`. With a `base`, it also shows what changed since that."""
+    must_be_loaded(trace, base or trace)
     output.refuse_to_overwrite(Path(out), overwrite)
     content = data.of(trace, base, title)
     packed = gzip.compress(msgspec.json.encode(content), compresslevel=3, mtime=0)
