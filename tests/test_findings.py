@@ -6,6 +6,7 @@ import gzip
 import inspect
 import json
 import pickle
+import random
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ import pytest
 from helpers import ROOT, SHARED, needs_shared, output, stepstats_process
 
 import stepstats
+from stepstats.trace.model import concat, make_trace
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -146,6 +148,55 @@ def test_syncs(tmp_path, wait_us, call):
         assert findings["syncs"]["saving_ns"] == 9 * (
             2_019_000 if call == "cudaMemcpy" else 2_020_000
         )
+
+
+def run_on_a_queue(program):
+    """The ops of a host that does some Python, launches a kernel, and perhaps waits for it."""
+    ops, host_ns, device_ns = [], 0, 0
+
+    def add(kind, start_ns, end_ns, **more):
+        device = "GPU:0" if kind == "kernel" else "CPU:0"
+        row = {"op": kind, "kind": kind, "device": device, "lane": device, "start_ns": start_ns}
+        ops.append({**row, "duration_ns": end_ns - start_ns, "parent": None, "line": None, **more})
+
+    for python_ns, kernel_ns, waits in program:
+        host_ns += python_ns + 1
+        add("launch", host_ns - 1, host_ns)
+        device_ns = max(device_ns, host_ns) + kernel_ns
+        add("kernel", device_ns - kernel_ns, device_ns, parent=len(ops) - 1)
+        if waits:
+            add("op", host_ns, device_ns, op="item", line="train.py:7")
+            add("sync", host_ns, device_ns, parent=len(ops) - 1)
+            host_ns = device_ns
+    return pl.DataFrame(ops, infer_schema_length=None), device_ns
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_saving_from_syncs_is_that_of_a_rerun_without_them(seed):
+    draw = random.Random(seed).randrange
+    program = [(draw(1, 2 * 10**6), draw(1, 2 * 10**6), draw(3) == 0) for _ in range(60)]
+    ops, with_ns = run_on_a_queue(program)
+    rerun, without_ns = run_on_a_queue([(python, kernel, False) for python, kernel, _ in program])
+    finding = found(make_trace("test", ops=ops))["syncs"]
+    assert (finding["saving_ns"], finding["line"]) == (with_ns - without_ns, "train.py:7")
+    assert "syncs" not in found(make_trace("test", ops=rerun))
+
+
+def test_a_wait_on_another_thread_or_by_the_profiler_costs_nothing():
+    ops, _ = run_on_a_queue([(1, 3 * 10**6, False)] * 3 + [(4 * 10**6, 10**6, False)] * 9)
+    wait = {"op": "wait", "kind": "sync", "device": "CPU:0", "lane": "other"}
+
+    def with_wait(start_ns, end_ns):
+        row = pl.DataFrame([{**wait, "start_ns": start_ns, "duration_ns": end_ns - start_ns}])
+        return pl.concat([ops, row], how="diagonal")
+
+    assert found(make_trace("test", ops=with_wait(10, 9 * 10**6 + 10))) == {}
+
+    # Each step ends by draining a long queue, and the next begins with an empty one.
+    ops, end_ns = run_on_a_queue([(10**6, 10, False)] * 9 + [(1, 20 * 10**6, False)])
+    step = with_wait(end_ns - 20 * 10**6, end_ns)
+    later = step.with_columns(pl.col("start_ns") + end_ns + 1)
+    assert found(concat([make_trace("test", ops=rows) for rows in (step, later)])) == {}
 
 
 def test_checkpointing_saves_what_was_predicted(tmp_path):

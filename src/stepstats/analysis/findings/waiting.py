@@ -79,7 +79,7 @@ def for_launches(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | 
 
 
 def after_syncs(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | None:
-    if not (gaps["cause"] == "sync").any():
+    if gaps.is_empty():
         return None
     ops, leads = trace.ops, _lost_leads(trace.ops)
     if not (worst := _worst(trace, _covered_by(leads, gaps), elapsed_ns, MIN_SYNCS)):
