@@ -293,6 +293,20 @@ def test_a_sleep_after_a_modules_last_op_is_still_its_own(tmp_path):
     assert answer("path", tmp_path / "slow")["modules"][0]["name"] == "0"
 
 
+def test_time_before_the_first_op_counts(tmp_path):
+    import torch
+
+    for name, pause_s in (("base", 0), ("slow", 0.2)):
+        recorder = stepstats.Recorder(tmp_path / name)
+        for _ in range(3):
+            with recorder.step():
+                time.sleep(pause_s)
+                torch.ones(4).sum()
+    base, slow = (stepstats.load(tmp_path / name) for name in ("base", "slow"))
+    assert stepstats.diff(base, slow)["time"]["new_ns"] >= 200 * MS
+    assert gate(base, slow)["exceeded"]
+
+
 def test_a_kept_buffer_is_first_with_its_size(runs):
     result = answer("diff", runs / "base", runs / "large", "--limit", "1")
     (row,) = result["rows"]

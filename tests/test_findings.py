@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gzip
 import inspect
+import itertools
 import json
 import pickle
 import random
@@ -66,6 +67,22 @@ def test_slow_loading_on_a_cpu(tmp_path, delay_s):
     assert list(findings) == (["input"] if delay_s else [])
     if delay_s:
         assert findings["input"]["saving_ns"] >= delay_s * 1e9
+
+
+@pytest.mark.parametrize("where", ["generator", "module", "one step"])
+def test_slow_python_outside_the_model(tmp_path, where):
+    def batches():
+        for number in itertools.count():
+            time.sleep(0.1 * (where == "generator" or (where, number) == ("one step", 2)))
+            yield torch.ones(8, 8)
+
+    model, loader = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), batches()
+    model[1].register_forward_pre_hook(lambda *_: time.sleep(0.1 * (where == "module")))
+    findings = found(record(tmp_path, lambda: model(next(loader)).sum().backward(), steps=3))
+    assert list(findings) == (["python"] if where == "generator" else [])
+    if findings:
+        assert findings["python"]["saving_ns"] >= 10**8
+        assert findings["python"]["line"].endswith(line_of(batches, "yield"))
 
 
 @needs_shared
@@ -229,6 +246,51 @@ def test_checkpointing_saves_what_was_predicted(tmp_path):
     assert found(after) == {}
 
 
+def test_a_list_of_modules_is_checkpointed_member_by_member(tmp_path):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down = nn.ModuleList(
+                nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 8)) for _ in range(4)
+            )
+
+        def forward(self, x):
+            for block in self.down:
+                x = block(x) + 1
+            return x
+
+    model, x = Net(), torch.randn(16384, 8)
+    trace = record(tmp_path, lambda: model(x).sum().backward())
+    assert found(trace)["checkpoint"]["module"] == "down.*"
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+def test_inference_that_keeps_a_graph_is_told_to_turn_gradients_off(tmp_path, gradients):
+    model = nn.Sequential(nn.Sequential(nn.Linear(1, 256), *(nn.GELU() for _ in range(6))))
+    x = torch.randn(16384, 1)
+    with torch.set_grad_enabled(gradients):
+        findings = found(record(tmp_path, lambda: model(x).sum().item()))
+    assert list(findings) == (["kept"] if gradients else [])
+    if findings:
+        assert "no_grad" in findings["kept"]["change"]
+
+
+def test_a_cache_that_the_next_step_reads_is_not_called_kept(tmp_path):
+    cache = []
+
+    def step():
+        if not cache:
+            cache.append(torch.ones(16 * MIB))
+            return (torch.ones(8 * MIB) * 2).exp().sum()
+        return cache[0].sum()
+
+    recorder = stepstats.Recorder(tmp_path)
+    for _ in range(2):
+        recorder.run(step)
+    assert "kept" in found(stepstats.load(tmp_path, step=0))
+    assert found(stepstats.load(tmp_path)) == {}
+
+
 def test_a_buffer_kept_after_its_last_use(tmp_path):
     def step(keep):
         table = torch.ones(16 * MIB)
@@ -276,6 +338,25 @@ def test_growth(tmp_path, leak):
     if leak:
         assert findings["growth"]["evidence"]["growth_bytes"] == 512 * 1024 * 4
         assert findings["growth"]["line"].endswith(line_of(step, "history.append"))
+
+
+def test_growth_names_the_leak_among_buffers_of_one_size_and_ignores_a_one_off(tmp_path):
+    weight, state = torch.ones(1, requires_grad=True), {"total": 0}
+
+    def step():
+        if "table" not in state:
+            state["table"] = torch.ones(4 * MIB)
+        state["x"] = torch.randn(256, 1024)
+        # The graph of the total keeps each step's difference, for the gradient of abs.
+        state["total"] += (state["x"] - weight).abs().mean()
+        state["last"] = torch.zeros(256, 1024)
+
+    recorder = stepstats.Recorder(tmp_path)
+    for _ in range(5):
+        recorder.run(step)
+    finding = found(stepstats.load(tmp_path))["growth"]
+    assert finding["line"].endswith(line_of(step, '"total"] +='))
+    assert finding["saving_bytes"] == pytest.approx(4 * MIB, rel=0.01)
 
 
 def served(folder, lengths):

@@ -145,6 +145,11 @@ def test_the_largest_size_is_the_last_that_fits():
     assert "not even size 1" in got["warnings"][0]
 
 
+def test_swapped_sizes_are_refused():
+    with pytest.raises(stepstats.StepstatsError, match="swapped"):
+        stepstats.fit({2: linear(4), 4: linear(2)}, at=8)
+
+
 def test_nothing_grows():
     got = stepstats.fit({2: linear(2), 4: linear(2)}, memory_bytes=10**6)
     assert got["largest"] is None

@@ -1,6 +1,7 @@
 """`stepstats record` on unchanged scripts."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -159,8 +160,49 @@ def test_loader_workers_are_left_alone(tmp_path):
     assert result.returncode == 0, result.stderr
     summary = answer("summary", tmp_path / "run")
     assert summary["steps"] == 5
-    assert "workers go on loading" in summary["warnings"][0]
+    assert summary["warnings"] == []
     assert "data" in [phase["name"] for phase in summary["phases"]]
+
+
+SLOW_LOADER = """
+import time
+
+class Items(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10_000
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return x
+
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+batches = iter(torch.utils.data.DataLoader(Items(), batch_size=50, num_workers=1))
+for batch in batches:
+    model(batch).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_loader_workers_do_not_get_ahead_while_a_step_is_saved(tmp_path):
+    """A batch takes at least 100 ms of sleep, and the model next to nothing."""
+    result = record(tmp_path, SLOW_LOADER, options=["--exit"])
+    assert result.returncode == 0, result.stderr
+    summary = answer("summary", tmp_path / "run")
+    assert summary["elapsed_ns"] > 5 * 80_000_000
+    assert summary["findings"][0]["kind"] == "input"
+    faster = answer("whatif", tmp_path / "run", "--speedup", "backward=2")
+    assert "they set the pace" in faster["warnings"][0]
+
+
+def test_paused_workers_wake_and_end_if_the_recorder_is_killed(tmp_path):
+    killer = """
+import os, signal
+from stepstats.recorders.folder import Folder
+Folder.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+"""
+    # The worker holds the output open, so this returns only when it has ended.
+    (tmp_path / "train.py").write_text(SETUP + killer + SLOW_LOADER)
+    result = stepstats_process("record", "-o", "run", "train.py", cwd=tmp_path, timeout=120)
+    assert result.returncode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -45,7 +45,7 @@ def step_walls(trace: Trace) -> pl.DataFrame:
 
 def elapsed_ns(trace: Trace) -> int:
     """The time that the steps cover on the slowest rank. Steps that overlap count once."""
-    covered = intervals.union_ns(_step_spans(trace), ["rank"])
+    covered = intervals.union_ns(step_spans(trace), ["rank"])
     return max(covered["union_ns"], default=0)
 
 
@@ -130,7 +130,7 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
         .then(pl.lit("launches"))
         .otherwise(pl.lit("other"))
     )
-    in_steps_ns = intervals.overlap_ns(gaps, _step_spans(trace), ["rank"])
+    in_steps_ns = intervals.overlap_ns(gaps, step_spans(trace), ["rank"])
     loading_ns = intervals.overlap_ns(gaps, host.filter(is_host, phase="data"), ["rank"])
     return pl.concat(
         [
@@ -163,7 +163,7 @@ def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _step_spans(trace: Trace) -> pl.DataFrame:
+def step_spans(trace: Trace) -> pl.DataFrame:
     """Each step's marked bounds, and the span of its ops, which an accelerator can run past."""
     return pl.concat([trace.steps.drop("probe_ns"), op_spans(trace.ops)]).drop_nulls()
 

@@ -30,7 +30,7 @@ class Side:
 
 
 def side(trace: Trace, by: str) -> Side:
-    ops, walls, owners = trace.ops, devices.step_walls(trace), top.owners(trace.ops)
+    ops, bounds, owners = trace.ops, _step_bounds(trace), top.owners(trace.ops)
     if by == "module":
         names = top.module_names(ops)
     elif by == "kind":
@@ -45,14 +45,20 @@ def side(trace: Trace, by: str) -> Side:
     costs = ops.select(
         "step", "module", "op", shapes, "kind", name=names, work_ns=work * working
     ).with_columns(
-        _gaps(ops, working, walls),
+        _gaps(ops, working, bounds),
         gap_name=ops["gap_module"].fill_null(names) if by == "module" else names,
     )
     peaks = memory.peaks(trace, lifetimes.levels(trace.allocations)).to_dicts()
     # An accelerator's memory is the scarce one, even where the host holds more.
     peak = min(peaks, key=lambda row: device_kind(row["device"] or "cpu") == "cpu", default=None)
-    slowest = walls.group_by("step").agg(ns=pl.col("wall_ns").max())
+    slowest = bounds.group_by("step").agg(ns=(pl.col("end_ns") - pl.col("start_ns")).max())
     return Side(trace, costs, slowest, peak)
+
+
+def _step_bounds(trace: Trace) -> pl.DataFrame:
+    """Of each step that has ops. Python can take long before the first, as to load a batch."""
+    spans = devices.step_spans(trace).join(devices.op_spans(trace.ops), on=STEP_KEY, how="semi")
+    return spans.group_by(STEP_KEY).agg(pl.col("start_ns").min(), pl.col("end_ns").max())
 
 
 def _host_work(ops: pl.DataFrame) -> pl.Series:
@@ -62,20 +68,17 @@ def _host_work(ops: pl.DataFrame) -> pl.Series:
     return intervals.nearest(ops["parent"], solid).is_not_null() & ops.select(is_host).to_series()
 
 
-def _gaps(ops: pl.DataFrame, working: pl.Series, walls: pl.DataFrame) -> pl.Series:
+def _gaps(ops: pl.DataFrame, working: pl.Series, bounds: pl.DataFrame) -> pl.Series:
     """Time in which nothing ran, charged to the next op: Python prepares an op, then calls it.
 
     Where that op has no module, the gap goes to the op before, if that has one in the same phase.
     """
-    rows = ops.select(*STEP_KEY, "id", "kind", "start_ns", end_ns)
-    starts = rows.filter(pl.col("kind") != "wait").group_by(STEP_KEY).agg(pl.col("start_ns").min())
+    rows = ops.select(*STEP_KEY, "id", "start_ns", end_ns)
     # A mark at each step's end gives the stretch after its last op a row too.
-    ends = starts.join(walls, on=STEP_KEY).select(
-        *STEP_KEY, first_ns="start_ns", start_ns=pl.col("start_ns") + pl.col("wall_ns")
-    )
+    ends = bounds.select(*STEP_KEY, first_ns="start_ns", start_ns="end_ns")
     reached = pl.col("end_ns").cum_max().shift().over(STEP_KEY)
     gaps = (
-        pl.concat([rows.drop("kind").filter(working), ends.drop("first_ns")], how="diagonal")
+        pl.concat([rows.filter(working), ends.drop("first_ns")], how="diagonal")
         .sort("start_ns", maintain_order=True)
         .with_columns(reached_ns=reached, before=pl.col("id").shift().over(STEP_KEY))
         .join(ends.drop("start_ns"), on=STEP_KEY)

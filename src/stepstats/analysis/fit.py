@@ -191,6 +191,11 @@ def _check_alike(recordings: list[_Recording]) -> None:
                 f"the recordings {sizes} are of different models: their parameters take "
                 f"{units.size(weights[0])} and {units.size(weights[1])}"
             )
+        if reference.peak["peak_bytes"] < 0.9 * other.peak["peak_bytes"]:
+            raise StepstatsError(
+                f"the peak falls from {units.size(other.peak['peak_bytes'])} to "
+                f"{units.size(reference.peak['peak_bytes'])} {sizes}; are the sizes swapped?"
+            )
 
 
 def _paired(recordings: list[_Recording]) -> tuple[Floats, float]:

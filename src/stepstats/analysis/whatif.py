@@ -13,9 +13,11 @@ from stepstats.analysis import dependencies
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace, must_be_loaded
+from stepstats.trace.schema import is_host
 from stepstats.trace.scopes import module_or_phase
 
 MIN_FACTOR = 1e-3
+MAX_LOADING_SHARE = 0.1
 _NAMES = ("module", "op", "node", "phase")
 
 
@@ -63,6 +65,12 @@ def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
         )
     graph = dependencies.build(trace)
     measured_ns = int(graph.time_ns[-1])
+    loading_ns = ops.filter(is_host, factors == 1, phase="data")["self_ns"].sum()
+    if speedup and loading_ns > MAX_LOADING_SHARE * measured_ns:
+        notes.append(
+            "loading input takes much of the step, and is taken to stay as long; if workers load "
+            "ahead, they set the pace, and the wait for them grows by whatever is saved"
+        )
     replayed_ns = graph.replay(np.ones(len(ops)))
     return {
         "steps": len(trace.steps),

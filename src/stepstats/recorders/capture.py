@@ -1,6 +1,7 @@
 """What the Recorder asks of each runtime."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +48,10 @@ class Capture:
         self.opts = opts
         # Set before `start`. A warm-up step is watched only in case it runs out of memory.
         self.warm_up = False
+
+    def outside_step(self) -> AbstractContextManager[None]:
+        """Around all that the Recorder does just before a step, and all that it does just after."""
+        return nullcontext()
 
     def start(self, call: Call | None) -> None:
         """Begin a step: `call`, or a block of code. On failure, leave nothing switched on."""

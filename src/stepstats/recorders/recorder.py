@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -112,17 +112,22 @@ class Recorder:
                 self._reserve.take()
             capture = self._captures.for_call(call)
             capture.warm_up = warm_up
-            self._probe_before_ns = 0 if warm_up else probe.time_ns()
-            capture.start(call)
-            self._capture = capture
+            with capture.outside_step():
+                self._probe_before_ns = 0 if warm_up else probe.time_ns()
+                capture.start(call)
+                self._capture = capture
 
     def _end(self) -> None:
         step = self._steps_seen
         self._steps_seen += 1
         self._latest = None
         self._reserve.release()
-        with faults_as_warnings(f"step {step} is not recorded"):
-            capture = self._stop()
+        with faults_as_warnings(f"step {step} is not recorded"), ExitStack() as outside:
+            try:
+                if self._capture:
+                    outside.enter_context(self._capture.outside_step())
+            finally:
+                capture = self._stop()
             if capture and not capture.warm_up:
                 probe_ns = (self._probe_before_ns + probe.time_ns()) // 2
                 self._keep(capture.collect(), step, probe_ns)

@@ -8,14 +8,22 @@ from stepstats.trace import units
 from stepstats.views.text import MISSING, Screen, printable
 
 HEADER = ["Base", "New", "Change", "In gaps", "At peak", "Allocated"]
+_MARKS = {"added": "+ ", "removed": "- ", "renumbered": "~ "}
 
 
 def show(screen: Screen, answer: Diff) -> None:
     for line in _headlines(answer):
         screen.say(line, "bold")
-    rows = [[row["name"] + _remark(row), *_figures(row)] for row in answer["rows"]]
+    # A mark, where Markdown has a word, leaves the names their room.
+    remarks = [_remark(row) for row in answer["rows"]]
+    rows = [
+        [_MARKS.get(remark, "") + row["name"], *_figures(row)]
+        for row, remark in zip(answer["rows"], remarks, strict=True)
+    ]
     screen.table([f"<{answer['by'].title()}", *HEADER], rows)
     screen.blank()
+    if legend := [mark + remark for remark, mark in _MARKS.items() if remark in remarks]:
+        screen.say(", ".join(legend) + ".", "dim")
     for line in _footnotes(answer):
         screen.say(line, "dim")
     # An exceeded budget goes to standard error, and a doubtful one is a warning.
@@ -34,7 +42,8 @@ def as_markdown(answer: Diff) -> str:
     table = [[answer["by"].title(), *HEADER], [":--", *["--:"] * len(HEADER)]]
     for row in answer["rows"]:
         # A table is split at its pipes before code is looked for.
-        name = _code(row["name"]).replace("|", r"\|") + _remark(row)
+        name = _code(row["name"]).replace("|", r"\|")
+        name += f" ({remark})" if (remark := _remark(row)) else ""
         table.append([name, *(MISSING if cell is None else cell for cell in _figures(row))])
     blocks.append("\n".join(f"| {' | '.join(cells)} |" for cells in table))
     blocks += _footnotes(answer)
@@ -86,8 +95,8 @@ def _footnotes(answer: Diff) -> list[str]:
 
 def _remark(row: Row) -> str:
     if row["status"] != "matched":
-        return f" ({row['status']})"
-    return "" if row["base_name"] == row["name"] else " (renumbered)"
+        return row["status"]
+    return "" if row["base_name"] == row["name"] else "renumbered"
 
 
 def _figures(row: Row) -> list[str | None]:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from stepstats.analysis.findings import checkpoint, fragmentation, growth, kept, waiting
+from stepstats.analysis.findings import checkpoint, fragmentation, growth, kept, outside, waiting
 from stepstats.analysis.findings.finding import Finding, Ranked
 from stepstats.analysis.findings.replay import PeakStep
 from stepstats.trace.model import Trace
@@ -24,6 +24,7 @@ def findings(
     if elapsed_ns:
         checks = (waiting.for_input, waiting.for_launches, waiting.after_syncs)
         found += [check(trace, gaps, elapsed_ns) for check in checks]
+        found.append(outside.between_ops(trace, elapsed_ns))
     # An inferred lifetime ends at its last use, and says nothing of what was really held.
     peaks = peaks.filter(~pl.col("inferred"))
     if len(peaks):

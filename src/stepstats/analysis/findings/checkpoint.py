@@ -53,12 +53,15 @@ def idle_activations(step: PeakStep) -> Ranked | None:
     if best_bytes < least_bytes:
         return None
     good = (plan for plan in plans if plan.saving_bytes >= max(NEARLY * best_bytes, least_bytes))
-    plan = min(good, key=lambda plan: (plan.cost_ns, -plan.calls))
+    lists = _maybe_lists(scopes)
+    whole_lists = {scope for scope in lists if "*" not in scope}
+    plan = min(good, key=lambda plan: (plan.module in whole_lists, plan.cost_ns, -plan.calls))
     idle = plan.dropped.join(step.held, on="id", how="semi")
     lines = idle.group_by("line").agg(pl.col("bytes").sum()).sort("bytes", "line")
     idle_bytes = int(idle["bytes"].sum())
     which = f"each of {plan.module}" if "*" in plan.module else plan.module
     which = "each layer of the model" if plan.module == "*" else which
+    which += " (or, if it is only a list, the code that calls its members)" * (plan.module in lists)
     return ranked(
         plan.saving_bytes / step.peak["peak_bytes"],
         "checkpoint",
@@ -79,6 +82,15 @@ def _scopes(module: str) -> dict[str, str]:
     above = [module[: end.start()] for end in re.finditer(r"(?<=[^./])(?:[./]|$)", module)]
     repeats = {_FIRST_NUMBER.sub("*", name, count=1): name for name in above}
     return {**{name: name for name in above}, **repeats}
+
+
+def _maybe_lists(scopes: dict[str, dict[str, str]]) -> set[str]:
+    """Scopes with only numbered members. A trace does not say if they can be called themselves."""
+    numbered, named = set[str](), set[str]()
+    for module, within in scopes.items():
+        for scope, member in within.items():
+            (numbered if re.match(r"[./]\d+\b", module[len(member) :]) else named).add(scope)
+    return numbered - named
 
 
 def _calls(host: pl.DataFrame, members: dict[str, str]) -> pl.DataFrame:

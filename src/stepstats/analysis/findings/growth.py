@@ -43,9 +43,12 @@ def between_steps(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
     )
     # The last step but one is the last whose leavings are seen again.
     sources = _left_behind(trace.allocations.filter(~is_model_state, step=steps[-2], **where))
-    module, line = sources.select("module", "line").row(0) if len(sources) else (None, None)
+    sure = sources.head(1).filter("is_sure")
+    module, line = sure.select("module", "line").row(0) if len(sure) else (None, None)
+    # At the usual rate, since a first step also leaves much that is made only once.
+    saving_bytes = rise_bytes * (steps[-1] - steps[0])
     return ranked(
-        sum(worst["rises"]) / worst["peak_bytes"],
+        saving_bytes / worst["peak_bytes"],
         "growth",
         f"Memory on {worst['device']} grows by {units.size(rise_bytes)} a step",
         {
@@ -55,23 +58,41 @@ def between_steps(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
             "start_bytes": worst["start_bytes"],
             "lines": sources["line"].drop_nulls().unique(maintain_order=True).head(5).to_list(),
         },
-        "Find what collects these tensors, and keep plain numbers or nothing instead.",
+        "Find what collects these tensors, or a result whose graph holds them, and keep plain "
+        "numbers or nothing instead.",
         module=module,
         line=line,
-        saving_bytes=sum(worst["rises"]),
+        saving_bytes=saving_bytes,
     )
 
 
 def _left_behind(buffers: pl.DataFrame) -> pl.DataFrame:
-    """Where a step made buffers that outlive it, and replace no older one of their size."""
+    """Where a step made buffers that outlive it, and replace no older one of their size.
+
+    Assigning to a variable frees its old value just after the new one is made. So each free of an
+    older buffer pairs with the latest new one, as a closing bracket does with an opening one.
+    """
     released = buffers.filter(lifetimes.held_before, pl.col("free_ns").is_not_null())
-    replacing = pl.col("replaced").fill_null(0)
+    made = buffers.filter(~lifetimes.held_before, pl.col("free_ns").is_null())
+    events = pl.concat(
+        [
+            made.select("bytes", "module", "line", order="alloc_order", change=1),
+            released.select("bytes", order="free_order", change=-1),
+        ],
+        how="diagonal",
+    ).sort("order")
+    depth = pl.col("change").cum_sum()
+    unpaired = (pl.col("change") > 0) & (depth == depth.cum_min(reverse=True))
+    # Frees that came first, as after `del`, could each stand for any of the rest.
+    early = -depth.min().clip(upper_bound=0)
+    share = 1 - early / unpaired.sum()
     return (
-        buffers.filter(~lifetimes.held_before, pl.col("free_ns").is_null())
-        .join(released.group_by("bytes").agg(replaced=pl.len()), on="bytes", how="left")
-        .with_columns(new_bytes=pl.col("bytes") * (1 - replacing / pl.len().over("bytes")))
-        .filter(pl.col("new_bytes") > 0)
+        events.with_columns(unpaired=unpaired.over("bytes"), share=share.over("bytes"))
+        .filter("unpaired", pl.col("share") > 0)
+        .with_columns(
+            is_sure=(pl.col("share") == 1) | (pl.col("line").n_unique().over("bytes") == 1)
+        )
         .group_by("module", "line")
-        .agg(pl.col("new_bytes").sum())
+        .agg(pl.col("is_sure").any(), new_bytes=(pl.col("bytes") * pl.col("share")).sum())
         .sort(-pl.col("new_bytes"), "line", "module")
     )

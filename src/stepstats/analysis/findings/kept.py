@@ -9,6 +9,15 @@ from stepstats.trace.schema import end_ns
 
 MIN_BYTES, MIN_SHARE = 32 * MIB, 0.1
 MIN_IDLE_SHARE = 0.1
+# Buffers from this many modules are hardly each in a variable of the caller's.
+MIN_LAYERS = 3
+_IN_LAYERS = (
+    "Turn off gradients where no backward pass follows (no_grad), or else the cache that keeps "
+    "each layer's tensors, such as a key-value cache or autocast's."
+)
+_IN_VARIABLES = (
+    "Drop the references after the last use: `del` them, or move the code into a function."
+)
 # Ops that can use a buffer without an edge to show it.
 _OPAQUE = "(?i)compiled|xla|graphlaunch"
 
@@ -39,8 +48,13 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
     saving_bytes = step.saving_bytes(step.replayed(changes))
     if saving_bytes < least_bytes:
         return None
-    sources = idle.group_by("module", "line").agg(pl.col("bytes").sum(), (until - used).min())
-    module, line, source_bytes, idle_ns = sources.sort("bytes", "line", "module").row(-1)
+    # Repeated layers count as one place.
+    pattern = pl.col("module").str.replace_all(r"\b\d+\b", "*")
+    sources = idle.group_by("line", pattern=pattern).agg(
+        pl.col("bytes").sum(), (until - used).min(), modules=pl.col("module").drop_nulls().unique()
+    )
+    line, module, source_bytes, idle_ns, modules = sources.sort("bytes", "line", "pattern").row(-1)
+    in_layers = idle["module"].drop_nulls().n_unique() >= MIN_LAYERS and bool(modules)
     idle_bytes = int(idle["bytes"].sum())
     return ranked(
         saving_bytes / peak["peak_bytes"],
@@ -53,8 +67,8 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
             "line_bytes": source_bytes,
             "idle_ns": idle_ns,
         },
-        "Drop the references after the last use: `del` them, or move the code into a function.",
-        module=module,
+        _IN_LAYERS if in_layers else _IN_VARIABLES,
+        module=modules[0] if len(modules) == 1 else None if module == "*" else module,
         line=line,
         saving_bytes=saving_bytes,
     )
@@ -67,9 +81,10 @@ def _without_unseen_uses(step: PeakStep, idle: pl.DataFrame) -> pl.DataFrame:
     freed = pl.col("free_ns").fill_null(NEVER_NS)
     instants = idle.select("rank", start_ns=freed - 1, end_ns=freed)
     idle = idle.filter(intervals.overlap_ns(instants, holding, ["rank"]) == 0)
-    # One that outlives the step is state for the next, if this step read an older one like it.
-    older = step.buffers.filter(lifetimes.held_before, ~is_model_state)
-    carried_sizes = older.join(step.reads, on="id", how="semi")["bytes"].implode()
+    # One that outlives the step is state for the next, if some step read an older one like it.
+    older = step.trace.allocations.filter(lifetimes.held_before, ~is_model_state)
+    was_read = pl.col("id").is_in(step.trace.edges["allocation"].implode())
+    carried_sizes = older.filter(was_read)["bytes"].implode()
     idle = idle.filter(pl.col("free_ns").is_not_null() | ~pl.col("bytes").is_in(carried_sizes))
     opaque = ops.filter(pl.col("op").str.contains(_OPAQUE)).sort("start_ns")
     opaque = opaque.select("start_ns", opaque_ns=pl.col("end_ns").cum_max())

@@ -4,7 +4,8 @@ import os
 import re
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import polars as pl
@@ -12,11 +13,13 @@ import torch
 
 from stepstats.errors import StepstatsError
 from stepstats.formats import pytorch_memory, pytorch_ops
+from stepstats.messages import ExecutorOpts
 from stepstats.recorders.capture import Call, Capture, Captured
 from stepstats.recorders.faults import faults_as_warnings
 from stepstats.recorders.pytorch import buffers, compiled, dataflow, internals, names
 from stepstats.recorders.pytorch.census import SIGHTING_COLUMNS, Census
 from stepstats.recorders.pytorch.frames import Frames
+from stepstats.recorders.pytorch.workers import Workers
 from stepstats.trace.model import Trace, make_trace
 from stepstats.trace.schema import end_ns, is_host
 
@@ -25,14 +28,26 @@ _SHORTAGE = re.compile(r"can't allocate memory|not enough memory|out of memory|b
 _REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 _UNIT_BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _PREFETCHED = (
-    "the DataLoader's workers go on loading while each step is saved, so waiting for input, and "
-    "the step, can be longer than recorded; num_workers=0 shows what loading costs"
+    "the DataLoader's workers could not be paused while steps were saved, so waiting for input, "
+    "and the step, can be longer than recorded; num_workers=0 shows what loading costs"
 )
 _DISPLACED = "a debugger or tracer started during the step, so it has no modules or lines"
 
 
 class TorchCapture(Capture):
     collects_late = True
+
+    def __init__(self, opts: ExecutorOpts) -> None:
+        super().__init__(opts)
+        self._workers = Workers()
+
+    @contextmanager
+    def outside_step(self) -> Iterator[None]:
+        # The step's bounds leave out the time that pausing and waking take.
+        self._end_ns: int | None = time.time_ns()
+        with self._workers.paused():
+            yield
+        self._start_ns = time.time_ns()
 
     def start(self, call: Call | None) -> None:
         self._census = census = Census()
@@ -52,7 +67,7 @@ class TorchCapture(Capture):
             _running[threading.get_ident()] = self
             undo.callback(_running.pop, threading.get_ident())
             self._undo = undo.pop_all()
-        self._start_ns = time.time_ns()
+        self._end_ns = None
 
     def run(self, call: Call) -> Any:
         result = call()
@@ -61,7 +76,7 @@ class TorchCapture(Capture):
         return result
 
     def stop(self) -> None:
-        self._end_ns = time.time_ns()
+        self._end_ns = self._end_ns or time.time_ns()
         self._undo.close()
 
     def _make_way(self) -> None:
@@ -110,10 +125,9 @@ class TorchCapture(Capture):
             ops, memory, census.held(), sightings, parameters
         )
         tensors, edges = dataflow.to_tables(ops, inputs.drop_nulls("op_id"), allocations, sightings)
-        prefetches = ops["op"].str.contains("#_MultiProcessingDataLoaderIter", literal=True).any()
         trace = make_trace(
             "RunMetadata",
-            [_DISPLACED] * frames.displaced + [_PREFETCHED] * prefetches,
+            [_DISPLACED] * frames.displaced + [_PREFETCHED] * self._workers.got_ahead,
             steps=pl.DataFrame({"start_ns": [self._start_ns], "end_ns": [self._end_ns]}),
             ops=ops,
             allocations=allocations,

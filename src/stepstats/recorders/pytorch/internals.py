@@ -1,6 +1,7 @@
 """Every private PyTorch call that the recorder makes, behind one version check."""
 
 import ctypes
+import gc
 import json
 import os
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from torch._C._profiler import (
     _ExtraFields_TorchOp,
     _TensorMetadata,
 )
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from stepstats.errors import StepstatsError
 from stepstats.formats import pytorch_flops, pytorch_memory, pytorch_ops
@@ -155,6 +157,16 @@ def close_range(annotation: torch.autograd.profiler.record_function) -> None:
     """End a range early. One that outlived its profile would write into freed memory."""
     if annotation.record is not None:
         torch.ops.profiler._record_function_exit._RecordFunction(annotation.record)
+
+
+def loaders_with_workers() -> list[Any]:
+    """Each DataLoader iterator that has worker processes. This walks through every object."""
+    found = gc.get_referrers(_MultiProcessingDataLoaderIter)
+    return [each for each in found if type(each) is _MultiProcessingDataLoaderIter]
+
+
+def worker_ids(loader: Any) -> list[int]:
+    return [worker.pid for worker in getattr(loader, "_workers", ())]
 
 
 def never_compiled(function: F) -> F:
