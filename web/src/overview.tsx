@@ -185,7 +185,7 @@ function Advice({ finding, choose }: { finding: Finding; choose: (module: string
             {saving_ns === null ? size(saving_bytes) : duration(saving_ns)}
           </b>
         )}
-        {cost_ns !== null && <span class="hint">costs about {duration(cost_ns)}</span>}
+        {cost_ns !== null && <span class="hint">repeats {duration(cost_ns)} of work</span>}
       </p>
     </article>
   );

@@ -47,7 +47,8 @@ def _finding(screen: Screen, number: int, finding: Finding) -> None:
     else:
         how = "up to" if finding["kind"] == "fragmentation" else "about"
         saving = f"{how} {units.size(finding['saving_bytes'] or 0)}"
-    cost = f" for {units.duration(finding['cost_ns'])} more a step" if finding["cost_ns"] else ""
+    cost_ns = finding["cost_ns"]
+    cost = f", repeating {units.duration(cost_ns)} of work a step" if cost_ns else ""
     screen.say(
         f"Saves {saving}{cost}: {finding['change'][0].lower()}{finding['change'][1:]}", indent=3
     )
