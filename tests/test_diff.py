@@ -123,6 +123,11 @@ def test_a_machine_whose_speed_varies_from_step_to_step_hides_no_regression():
     assert not gate(base, probed(chain(EVEN, speeds[::-1]), *speeds[::-1]))["exceeded"]
 
 
+def test_a_probe_on_a_frozen_clock_is_left_out():
+    result = stepstats.diff(probed(chain(EVEN), 0), probed(chain(EVEN), 1))
+    assert result["time"]["probe_change"] is None
+
+
 def test_the_hosts_probe_does_not_excuse_an_accelerator():
     kind = dict.fromkeys(EVEN, "kernel")
     base, new = probed(chain(EVEN, kind=kind), 1), probed(chain(scaled(1.4), kind=kind), 1.4)

@@ -41,7 +41,7 @@ def between(base: Side, new: Side) -> Drift:
 
     # The probe runs on the host, and says nothing of an accelerator.
     on_host = not any(top.on_accelerator(side.trace) for side in (base, new))
-    probed = on_host and not any(rows["probe_ns"].has_nulls() for rows in steps)
+    probed = on_host and all((rows["probe_ns"].fill_null(0) > 0).all() for rows in steps)
     probe = _change(steps, "paced_probe_ns") if probed else None
     if probed:
         leeway = max(LEEWAY, _noise(steps, "paced_probe_ns", ERRORS) or 0)
