@@ -38,15 +38,14 @@ class Device(TypedDict):
     idle_causes_ns: dict[str, int] | None
 
 
-def step_walls(trace: Trace) -> pl.DataFrame:
-    """Per rank and step, `wall_ns`: from the first op's start to the last op's end."""
-    return op_spans(trace.ops).select(*STEP_KEY, wall_ns=pl.col("end_ns") - pl.col("start_ns"))
+def step_walls(ran: pl.DataFrame) -> pl.DataFrame:
+    """For each of `op_spans`, `wall_ns`: from the first op's start to the last op's end."""
+    return ran.select(*STEP_KEY, wall_ns=pl.col("end_ns") - pl.col("start_ns"))
 
 
-def elapsed_ns(trace: Trace) -> int:
-    """The time that the steps cover on the slowest rank. Steps that overlap count once."""
-    covered = intervals.union_ns(step_spans(trace), ["rank"])
-    return max(covered["union_ns"], default=0)
+def elapsed_ns(spans: pl.DataFrame) -> int:
+    """The time that `step_spans` cover on the slowest rank. Steps that overlap count once."""
+    return max(intervals.union_ns(spans, ["rank"])["union_ns"], default=0)
 
 
 def devices(trace: Trace, gaps: pl.DataFrame) -> list[Device]:
@@ -83,8 +82,8 @@ def devices(trace: Trace, gaps: pl.DataFrame) -> list[Device]:
     return sorted(rows, key=lambda row: row["kind"] == "cpu")
 
 
-def idle_gaps(trace: Trace) -> pl.DataFrame:
-    """Each accelerator's idle time within the steps, a row per gap and cause.
+def idle_gaps(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
+    """Each accelerator's idle time within the `step_spans`, a row per gap and cause.
 
     The columns are rank, device, start_ns, end_ns, between_work, cause, idle_ns, `next` (the work
     that ended the gap) and `launched_ns` (when the call that launched it returned).
@@ -130,7 +129,7 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
         .then(pl.lit("launches"))
         .otherwise(pl.lit("other"))
     )
-    in_steps_ns = intervals.overlap_ns(gaps, step_spans(trace), ["rank"])
+    in_steps_ns = intervals.overlap_ns(gaps, spans, ["rank"])
     loading_ns = intervals.overlap_ns(gaps, host.filter(is_host, phase="data"), ["rank"])
     return pl.concat(
         [
@@ -138,6 +137,25 @@ def idle_gaps(trace: Trace) -> pl.DataFrame:
             gaps.with_columns(cause=cause, idle_ns=in_steps_ns - loading_ns),
         ]
     ).filter(pl.col("idle_ns") > 0)
+
+
+def gaps_in(work: pl.DataFrame, bounds: pl.DataFrame) -> pl.DataFrame:
+    """Each stretch of a step's `bounds` that none of `work` covers, as `gap_ns`.
+
+    `id` is the op after it and `before` the one before, or null at the step's edges.
+    """
+    # A mark at each step's end gives the stretch after its last op a row too.
+    marks = bounds.select(*STEP_KEY, start_ns="end_ns")
+    reached = pl.col("end_ns").cum_max().shift().over(STEP_KEY)
+    return (
+        pl.concat([work, marks], how="diagonal")
+        .sort("start_ns", maintain_order=True)
+        .with_columns(reached_ns=reached, before=pl.col("id").shift().over(STEP_KEY))
+        .join(bounds.select(*STEP_KEY, first_ns="start_ns"), on=STEP_KEY)
+        .with_columns(gap_ns=pl.col("start_ns") - pl.coalesce("reached_ns", "first_ns"))
+        .filter(pl.col("gap_ns") > 0)
+        .select(*STEP_KEY, "id", "before", "gap_ns")
+    )
 
 
 def host_waits(ops: pl.DataFrame) -> pl.DataFrame:
@@ -163,9 +181,9 @@ def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def step_spans(trace: Trace) -> pl.DataFrame:
-    """Each step's marked bounds, and the span of its ops, which an accelerator can run past."""
-    return pl.concat([trace.steps.drop("probe_ns"), op_spans(trace.ops)]).drop_nulls()
+def step_spans(trace: Trace, ran: pl.DataFrame) -> pl.DataFrame:
+    """Each step's marked bounds, and its `op_spans`, which an accelerator can run past."""
+    return pl.concat([trace.steps.drop("probe_ns"), ran]).drop_nulls()
 
 
 def _sums(rows: pl.DataFrame) -> dict[tuple[Any, ...], int]:

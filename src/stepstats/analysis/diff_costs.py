@@ -20,7 +20,7 @@ HELD_BEFORE = "(held before the step)"
 class Side:
     """`ops` has a row per op with its group's `name`, `work_ns`, and the `gap_ns` charged to it.
 
-    `steps` has each step's `ns` on its slowest rank.
+    `steps` has each step's `ns` on its slowest rank, and its number of `ranks`.
     """
 
     trace: Trace
@@ -51,13 +51,15 @@ def side(trace: Trace, by: str) -> Side:
     peaks = memory.peaks(trace, lifetimes.levels(trace.allocations)).to_dicts()
     # An accelerator's memory is the scarce one, even where the host holds more.
     peak = min(peaks, key=lambda row: device_kind(row["device"] or "cpu") == "cpu", default=None)
-    slowest = bounds.group_by("step").agg(ns=(pl.col("end_ns") - pl.col("start_ns")).max())
-    return Side(trace, costs, slowest, peak)
+    length_ns = pl.col("end_ns") - pl.col("start_ns")
+    steps = bounds.group_by("step").agg(ns=length_ns.max(), ranks=pl.len())
+    return Side(trace, costs, steps, peak)
 
 
 def _step_bounds(trace: Trace) -> pl.DataFrame:
     """Of each step that has ops. Python can take long before the first, as to load a batch."""
-    spans = devices.step_spans(trace).join(devices.op_spans(trace.ops), on=STEP_KEY, how="semi")
+    ran = devices.op_spans(trace.ops)
+    spans = devices.step_spans(trace, ran).join(ran, on=STEP_KEY, how="semi")
     return spans.group_by(STEP_KEY).agg(pl.col("start_ns").min(), pl.col("end_ns").max())
 
 
@@ -73,18 +75,8 @@ def _gaps(ops: pl.DataFrame, working: pl.Series, bounds: pl.DataFrame) -> pl.Ser
 
     Where that op has no module, the gap goes to the op before, if that has one in the same phase.
     """
-    rows = ops.select(*STEP_KEY, "id", "start_ns", end_ns)
-    # A mark at each step's end gives the stretch after its last op a row too.
-    ends = bounds.select(*STEP_KEY, first_ns="start_ns", start_ns="end_ns")
-    reached = pl.col("end_ns").cum_max().shift().over(STEP_KEY)
-    gaps = (
-        pl.concat([rows.filter(working), ends.drop("first_ns")], how="diagonal")
-        .sort("start_ns", maintain_order=True)
-        .with_columns(reached_ns=reached, before=pl.col("id").shift().over(STEP_KEY))
-        .join(ends.drop("start_ns"), on=STEP_KEY)
-        .select("id", "before", gap_ns=pl.col("start_ns") - pl.coalesce("reached_ns", "first_ns"))
-        .filter(pl.col("gap_ns") > 0)
-    )
+    work = ops.select(*STEP_KEY, "id", "start_ns", end_ns).filter(working)
+    gaps = devices.gaps_in(work, bounds)
     named, phase = ops["module"].is_not_null(), ops["phase"]
     after, before = gaps["id"], gaps["before"]
     placed = named | ops["gap_module"].is_not_null()
@@ -121,7 +113,7 @@ def times(of: Side, by: str) -> pl.DataFrame:
         between = sums.group_by("step").agg(pl.col("gap_ns").sum(), name=pl.lit(BETWEEN_OPS))
         parts = [sums.drop("gap_ns"), between.filter(pl.col("gap_ns") > 0)]
         sums = pl.concat(parts, how="diagonal")
-    ranks = devices.step_walls(of.trace).group_by("step").agg(ranks=pl.len())
+    ranks = of.steps.select("step", "ranks")
     # A step in which a name did not run counts as zero for it.
     return (
         sums.select("name")

@@ -63,10 +63,12 @@ def summary(trace: Trace) -> Summary:
     ops = trace.ops
     costs = top.op_costs(trace)
     work = top.work_ns(trace)
+    ran = devices.op_spans(ops)
+    spans = devices.step_spans(trace, ran)
     # Ranks run side by side, so a step takes as long as it does on the slowest.
-    walls = devices.step_walls(trace).group_by("step").agg(pl.col("wall_ns").max())
-    elapsed_ns = devices.elapsed_ns(trace) if len(walls) else None
-    gaps = devices.idle_gaps(trace)
+    walls = devices.step_walls(ran).group_by("step").agg(pl.col("wall_ns").max())
+    elapsed_ns = devices.elapsed_ns(spans) if len(walls) else None
+    gaps = devices.idle_gaps(trace, spans)
     levels = lifetimes.levels(trace.allocations)
     peaks = memory.peaks(trace, levels)
     highest = peaks.unique(["rank", "allocator", "device"], keep="first", maintain_order=True)

@@ -61,7 +61,8 @@ def idle_activations(step: PeakStep) -> Ranked | None:
     idle_bytes = int(idle["bytes"].sum())
     which = f"each of {plan.module}" if "*" in plan.module else plan.module
     which = "each layer of the model" if plan.module == "*" else which
-    which += " (or, if it is only a list, the code that calls its members)" * (plan.module in lists)
+    if plan.module in lists:
+        which += " (or, if it is only a list, the code that calls its members)"
     return ranked(
         plan.saving_bytes / step.peak["peak_bytes"],
         "checkpoint",

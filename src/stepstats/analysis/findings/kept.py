@@ -54,6 +54,10 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
         pl.col("bytes").sum(), (until - used).min(), modules=pl.col("module").drop_nulls().unique()
     )
     line, module, source_bytes, idle_ns, modules = sources.sort("bytes", "line", "pattern").row(-1)
+    if len(modules) == 1:
+        module = modules[0]
+    elif module == "*":
+        module = None
     in_layers = idle["module"].drop_nulls().n_unique() >= MIN_LAYERS and bool(modules)
     idle_bytes = int(idle["bytes"].sum())
     return ranked(
@@ -68,7 +72,7 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
             "idle_ns": idle_ns,
         },
         _IN_LAYERS if in_layers else _IN_VARIABLES,
-        module=modules[0] if len(modules) == 1 else None if module == "*" else module,
+        module=module,
         line=line,
         saving_bytes=saving_bytes,
     )

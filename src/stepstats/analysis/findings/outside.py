@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.analysis import devices
 from stepstats.analysis.findings.finding import Ranked, ranked
 from stepstats.trace import units
 from stepstats.trace.model import Trace
@@ -18,22 +19,17 @@ def between_ops(trace: Trace, elapsed_ns: int) -> Ranked | None:
     if not ops["gap_module"].count():
         return None
     busy = pl.col("kind").is_in([*HOST_WORK_KINDS, *DEVICE_KINDS]) | (pl.col("phase") == "data")
-    spans = ops.select(*STEP_KEY, "kind", "phase", "line", "gap_module", "start_ns", end_ns)
-    ends = trace.steps.select(*STEP_KEY, start_ns="end_ns")
-    reached = pl.col("end_ns").cum_max().shift().over(STEP_KEY)
-    automatic = pl.col("phase").is_in(["backward", "optimizer"]).fill_null(False)
-    gaps = (
-        pl.concat([spans.filter(busy), ends], how="diagonal")
-        .join(trace.steps.select(*STEP_KEY, began_ns="start_ns"), on=STEP_KEY)
-        .sort("start_ns")
-        .with_columns(
-            idle_ns=pl.col("start_ns") - pl.coalesce(reached, "began_ns"),
-            after=pl.col("line").shift().over(STEP_KEY),
-            in_framework=automatic
-            & pl.col("phase").eq_missing(pl.col("phase").shift().over(STEP_KEY)),
-        )
-        .filter(pl.col("idle_ns") >= MIN_GAP_NS, pl.col("gap_module").is_null())
-        .filter(~pl.col("in_framework"))
+    work = ops.select(*STEP_KEY, "id", "start_ns", end_ns).filter(ops.select(busy).to_series())
+    gaps = devices.gaps_in(work, trace.steps).rename({"gap_ns": "idle_ns"})
+    gaps = gaps.filter(pl.col("idle_ns") >= MIN_GAP_NS)
+    following, previous = (
+        ops.select(pl.col("phase", "line", "gap_module").gather(gaps[side]))
+        for side in ("id", "before")
+    )
+    phase = following["phase"]
+    in_framework = phase.is_in(["backward", "optimizer"]) & (phase == previous["phase"])
+    gaps = gaps.with_columns(line=following["line"], after=previous["line"]).filter(
+        following["gap_module"].is_null() & ~in_framework.fill_null(False)
     )
     # The median, since a checkpoint that is saved in one step is no fault of the others.
     usual = (

@@ -22,7 +22,10 @@ def of(trace: Trace, base: Trace | None, title: str) -> dict[str, Any]:
     overview = summary(trace)
     top_ops = [c | {"label": kernels.short_kernel_name(c["name"])} for c in overview["top_ops"]]
     walls = trace.steps.select(STEP_KEY).join(
-        devices.step_walls(trace), on=STEP_KEY, how="left", maintain_order="left"
+        devices.step_walls(devices.op_spans(trace.ops)),
+        on=STEP_KEY,
+        how="left",
+        maintain_order="left",
     )
     # The page opens on the step that `memory` shows for the scarcest memory.
     peaks = sorted(overview["peaks"], key=lambda peak: "CPU:" in peak["device"])
