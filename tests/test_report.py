@@ -223,7 +223,7 @@ def visit_every_view(browser, path, tmp_path):
 
 
 def test_every_format_gets_a_report(browser, tmp_path):
-    files = load.files_in(FIXTURES / "traces")
+    files = load.files_in(FIXTURES / "traces", [])
     traces = [path for path in files if path.suffix != ".onnx"]
     assert len(traces) >= 7
     for path in traces:

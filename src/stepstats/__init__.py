@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from stepstats.formats.load import load as load
     from stepstats.jobs.ranks import ranks as ranks
     from stepstats.messages import ExecutorOpts as ExecutorOpts
-    from stepstats.recorders.recorder import Recorder as Recorder
+    from stepstats.recording.recorder import Recorder as Recorder
     from stepstats.trace.model import Trace as Trace
     from stepstats.views.report.page import report as report
 
 # Imported on first use, so that `stepstats --help` starts without the table libraries.
 _HOMES = {
     "ExecutorOpts": "messages",
-    "Recorder": "recorders.recorder",
+    "Recorder": "recording.recorder",
     "RecordingWarning": "errors",
     "StepstatsError": "errors",
     "Trace": "trace.model",

@@ -57,9 +57,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="replace")
     # Our own commands make few cycles, and collecting would take a tenth of a short one's time.
-    if sys.argv[1:2] != ["record"]:
-        gc.set_threshold(1_000_000)
-        atexit.register(gc.freeze)
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="stepstats")
     except StepstatsError as error:

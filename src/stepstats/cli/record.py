@@ -1,20 +1,19 @@
-"""`stepstats record`."""
+"""`stepstats record`: its arguments, and what it is to run."""
 
-import os
+import importlib.machinery
+import importlib.util
+import shutil
 import sys
-import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-import stepstats
-from stepstats.cli.common import Force, deliver, tell
-from stepstats.errors import RecordingWarning, StepstatsError
+from stepstats.cli.common import Force
+from stepstats.errors import StepstatsError
 
-if TYPE_CHECKING:
-    from stepstats.recorders.hooks import Steps
-    from stepstats.recorders.recorder import Recorder
+# With these, Python would not load capture.
+_ISOLATING_FLAGS = ("-E", "-I", "-S")
 
 
 class Command(typer.core.TyperCommand):
@@ -24,19 +23,25 @@ class Command(typer.core.TyperCommand):
         ctx.allow_interspersed_args = False
         named, _, _ = self.make_parser(ctx).parse_args(list(args))
         ctx.allow_interspersed_args = _is_model(str(named.get("script")))
+        own_count = len(args) - len(named.get("arguments") or ()) - 1
+        ctx.meta["after_dashes"] = own_count > 0 and args[own_count - 1] == "--"
         return super().parse_args(ctx, args)
 
 
 def record(
+    context: typer.Context,
     script: Annotated[
-        str, typer.Argument(metavar="SCRIPT", help="A Python script, or an .onnx model.")
+        str,
+        typer.Argument(
+            metavar="-- COMMAND", help="Any command. Without --, a Python script or an .onnx model."
+        ),
     ],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="ARGS", help="The script's arguments.")
+        list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")
     ] = None,
     *,
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to record into.")],
-    as_module: Annotated[bool, typer.Option("-m", help="SCRIPT names a module.")] = False,
+    as_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     skip: Annotated[int, typer.Option(min=0, help="Warm-up steps to pass over.")] = 2,
     steps: Annotated[int, typer.Option(min=1, help="Steps to keep.")] = 5,
     exit_when_done: Annotated[
@@ -60,125 +65,66 @@ def record(
     ] = None,
     force: Force = False,
 ) -> None:
-    """Run a script unchanged, record a few of its steps and print their summary."""
-    from stepstats.recorders import script as runner
-    from stepstats.recorders.folder import Folder
-    from stepstats.recorders.hooks import Steps
+    """Run a job unchanged, record a few of its steps and print their summary."""
+    from stepstats.capture.plan import Plan
+    from stepstats.cli import record_job, record_model
 
     is_model = _is_model(script) and not as_module
     if until_oom and (is_model or exit_when_done or not oom_report):
         raise StepstatsError("--until-oom goes with a script, without --exit or --no-oom-report")
     if arguments if is_model else dims or inputs:
         raise StepstatsError("--dim and --inputs are for a model, and arguments for a script")
-    if not is_model:
-        runner.check(script, as_module)
-    folder = Folder(out, force).path
-    _show_our_warnings_plainly()
-
-    def make_recorder() -> "Recorder":
-        from stepstats.recorders.recorder import WHOLE_RUN
-
-        opts = stepstats.ExecutorOpts(
-            record_timeline=timeline,
-            record_costs=costs,
-            record_partition_graphs=partition_graphs,
-            report_tensor_allocations_upon_oom=oom_report,
-        )
-        warm_up = WHOLE_RUN if until_oom else skip
-        return stepstats.Recorder(folder, opts, skip=warm_up, steps=steps, overwrite=True)
-
+    plan = Plan(skip, steps, until_oom, timeline, costs, partition_graphs, oom_report)
     if is_model:
-        recorder = make_recorder()
-        status = _run_model(Path(script), recorder, skip + steps, dims or [], inputs)
-        _summarise(recorder, out, timeline)
-        raise typer.Exit(status)
-
-    counter = Steps(make_recorder, exit_when_done)
-    process = os.getpid()
-    status = runner.run(script, arguments or [], as_module, counter)
-    if os.getpid() == process:  # A child that the script forked can end up here too.
-        # The script may have left these pointing anywhere.
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-        seen = counter.recorder._steps_seen if counter.recorder else 0
-        if status == 0 and seen < (1 if until_oom else skip + steps):
-            _tell_too_few(counter, seen, skip, steps)
-        elif status == 0 and until_oom:
-            tell(f"none of {seen} steps ran out of memory")
-        if counter.recorder:
-            counter.recorder._keep_latest()
-            _summarise(counter.recorder, out, timeline)
-    raise typer.Exit(status)
+        raise typer.Exit(record_model.run(Path(script), out, force, plan, dims or [], inputs))
+    command = _command(script, as_module, context.meta["after_dashes"])
+    record_job.run([*command, *(arguments or [])], out, force, plan, exit_when_done)
 
 
 def _is_model(script: str) -> bool:
     return script.lower().endswith(".onnx")
 
 
-def _run_model(
-    model: Path, recorder: "Recorder", runs: int, dims: list[str], inputs: Path | None
-) -> int:
-    from stepstats.recorders.onnx.model import record_model
-
-    sizes = {}
-    for dim in dims:
-        name, _, size = dim.rpartition("=")
-        if not name or not size.isdecimal():
-            raise StepstatsError(f"--dim takes NAME=SIZE, such as batch=4, not {dim!r}")
-        sizes[name] = int(size)
-    try:
-        record_model(model, recorder, runs, sizes, inputs)
-    except Exception as error:
-        # The note is the out-of-memory report, which belongs with the runtime's own words.
-        if not hasattr(error, "__notes__"):
-            raise
-        print(error, *error.__notes__, sep="\n", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _show_our_warnings_plainly() -> None:
-    original = warnings.formatwarning
-
-    def format_warning(message: Any, category: type[Warning], *rest: Any, **named: Any) -> str:
-        if issubclass(category, RecordingWarning):
-            return f"{message}\n"
-        return original(message, category, *rest, **named)
-
-    warnings.formatwarning = format_warning
-
-
-def _summarise(recorder: "Recorder", out: Path, has_timeline: bool) -> None:
-    from stepstats.formats.load import load_files
-    from stepstats.recorders import shortage
-    from stepstats.recorders.folder import rank_and_world_size
-    from stepstats.trace import units
-
-    if not recorder._saved or rank_and_world_size()[0] != 0:
-        return
-    tell(f"recorded {units.count(len(recorder._saved), 'step')} in {out}")
-    # After running out of memory, the report has said it all, and there may be no room for more.
-    if has_timeline and not recorder._ran_out:
-        try:
-            with shortage.limits_lifted():
-                deliver(stepstats.summary(load_files(recorder._saved)), "summary")
-        except StepstatsError as error:
-            tell(f"no summary: {error}")
-
-
-def _tell_too_few(counter: "Steps", seen: int, skip: int, steps: int) -> None:
-    from stepstats.trace import units
-
-    if counter.unit is None or seen == 0:
-        unit = counter.unit or "optimizer step, module call or session run"
-        tell(f"no {unit} ran on the script's main thread, so `record` found no step")
-        for advice in counter.advice.values() or ["Mark a step with stepstats.Recorder instead."]:
-            print(f"\n{advice}", file=sys.stderr)
-        return
-    ran = f"the script ran only {units.count(seen, counter.unit)}, too few to skip {skip}"
-    if seen > skip:
-        tell(f"{ran} and keep {steps}; run it for longer to keep more")
-    else:
-        tell(
-            f"{ran}, so nothing was recorded; run it for {skip + steps} steps, or pass "
-            f"--skip {seen - 1} --steps 1"
+def _command(script: str, as_module: bool, after_dashes: bool) -> list[str]:
+    if as_module:
+        # Only the top package: finding anything below it would run its imports.
+        top = script.partition(".")[0]
+        found = top and (
+            importlib.machinery.PathFinder.find_spec(top, [str(Path.cwd())])
+            or importlib.util.find_spec(top)
         )
+        if not found:
+            raise StepstatsError(f"{script}: no such module")
+        return [*_our_python(), "-m", script]
+    if after_dashes and shutil.which(script) and not _is_bare_script(script):
+        return [script]
+    if Path(script).is_file() and not (after_dashes and _names_another_interpreter(script)):
+        return [*_our_python(), *(["--"] if script.startswith("-") else []), script]
+    if after_dashes:
+        cause = "not executable" if Path(script).is_file() else "no such command"
+        raise StepstatsError(f"{script}: {cause}")
+    hint = f"; to record a command, write: -- {script} …" if shutil.which(script) else ""
+    raise StepstatsError(f"{script}: no such script{hint}")
+
+
+def _first_line(script: str) -> bytes:
+    with Path(script).open("rb") as file:
+        return file.readline(256)
+
+
+def _is_bare_script(script: str) -> bool:
+    """A Python file that the system could not start, though it is marked as executable."""
+    return script.endswith(".py") and Path(script).is_file() and _first_line(script)[:2] != b"#!"
+
+
+def _names_another_interpreter(script: str) -> bool:
+    line = _first_line(script)
+    return script.endswith(".sh") or (line.startswith(b"#!") and b"python" not in line)
+
+
+def _our_python() -> list[str]:
+    """With the flags that it was given, such as the -u that torchrun adds."""
+    flags = sys.orig_argv[1 : -len(sys.argv)]
+    started_as_module = flags[-1:] == ["-m"] and Path(sys.argv[0]).name == "__main__.py"
+    passed_on = flags[:-1] if started_as_module else []
+    return [sys.executable, *(flag for flag in passed_on if flag not in _ISOLATING_FLAGS)]

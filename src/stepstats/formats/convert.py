@@ -9,6 +9,7 @@ from typing import NamedTuple, TypedDict
 from stepstats.errors import StepstatsError
 from stepstats.formats import chrome, folders, load, output, parquet, pprof, tensorboard
 from stepstats.formats.onnx.matching import Model
+from stepstats.formats.raw import read as raw
 from stepstats.formats.runmetadata import details, encodings, write
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import NothingRecordedError, Source
@@ -164,6 +165,8 @@ def _read(path: Path, model: Model | None, warnings: list[str]) -> list[_Message
             with load.reading(source):
                 tagged = tensorboard.payloads(source, [])
                 whole[source.path] = [_described(_numbered(*one)) for one in tagged]
+        elif reader is raw:
+            whole[source.path] = [_described(one) for one in raw.payloads(source)]
         return source.path
 
     files = load.read_each(path, read, warnings)

@@ -12,11 +12,12 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import chrome, folders, json_events, snapshot, tensorboard, timeline
+from stepstats.formats import chrome, folders, json_events, runs, snapshot, tensorboard, timeline
 from stepstats.formats.kineto import read as kineto
 from stepstats.formats.onnx import read as onnx
 from stepstats.formats.onnx.graph import graph_of, parse_model
 from stepstats.formats.onnx.matching import Model
+from stepstats.formats.raw import read as raw
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import (
     NotATraceError,
@@ -40,8 +41,18 @@ class Reader(Protocol):
     def read(self, source: Source) -> Trace: ...
 
 
-# Our own export comes first: the names in it can look like the signs of other formats.
-READERS: list[Reader] = [chrome, tensorboard, xspace, snapshot, runmetadata, kineto, onnx, timeline]
+# Our own files come first: the names in them can look like the signs of other formats.
+READERS: list[Reader] = [
+    raw,
+    chrome,
+    tensorboard,
+    xspace,
+    snapshot,
+    runmetadata,
+    kineto,
+    onnx,
+    timeline,
+]
 
 
 def load(
@@ -99,7 +110,7 @@ def read_each(path: Path, read_one: Callable[[Source], T], warnings: list[str]) 
     results = []
     errors: list[StepstatsError] = []
     passed_over: list[StepstatsError] = []
-    for file in files_in(path):
+    for file in files_in(path, warnings):
         try:
             results.append(read_one(open_source(file)))
         except (NothingRecordedError, UnknownProducerError) as error:
@@ -114,15 +125,15 @@ def read_each(path: Path, read_one: Callable[[Source], T], warnings: list[str]) 
     return results
 
 
-def files_in(folder: Path) -> list[Path]:
-    """The visible files under `folder`, with step-9 before step-10."""
+def files_in(folder: Path, warnings: list[str]) -> list[Path]:
+    """The files to read under `folder`, with step-9 before step-10."""
 
     def natural(path: Path) -> str:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
     files = (path for path in folder.rglob("*") if path.is_file())
     visible = (f for f in files if not any(p[0] == "." for p in f.relative_to(folder).parts))
-    return sorted(visible, key=natural)
+    return runs.one_run_per_folder(sorted(visible, key=natural), warnings)
 
 
 def open_source(path: Path) -> Source:

@@ -1,6 +1,7 @@
 """Writing files whole or not at all, and never over something without leave."""
 
 import os
+import re
 from pathlib import Path
 
 from stepstats.errors import StepstatsError
@@ -39,6 +40,12 @@ def _write_unnamed(path: Path, content: bytes) -> None:
 
 def step_file_name(step: int, rank: int, suffix: str = "pb") -> str:
     return f"step-{step:06d}-rank-{rank:04d}.{suffix}"
+
+
+def rank_of_step_file(path: Path) -> int | None:
+    """None for a file that is not named as a recording's are."""
+    named = re.fullmatch(r"step-\d+-rank-(\d+)\.pb", path.name)
+    return int(named[1]) if named else None
 
 
 def step_files(folder: Path, rank: int | None = None, suffix: str = "pb") -> list[Path]:

@@ -56,7 +56,7 @@ def ranks(
 def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:
     # A cluster's workers have a working folder of their own.
     path = path if scheduler is None else path.absolute()
-    paths = load.files_in(path) if path.is_dir() else [path] if path.is_file() else []
+    paths = load.files_in(path, []) if path.is_dir() else [path] if path.is_file() else []
     results = map_files(_reduced, paths, scheduler) if paths else {}
 
     def result_of(source: Source) -> tuple[Path, _File]:

@@ -468,6 +468,109 @@ class Details(_message.Message):
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__time_ns) -> _WhichOneofReturnType__time_ns | None: ...
 
+    @_typing.final
+    class Run(_message.Message):
+        """The process that recorded the file. It holds no arguments and no environment variables."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Device(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            DEVICE_FIELD_NUMBER: _builtins.int
+            NAME_FIELD_NUMBER: _builtins.int
+            MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+            device: _builtins.str
+            name: _builtins.str
+            memory_bytes: _builtins.int
+            def __init__(
+                self,
+                *,
+                device: _builtins.str = ...,
+                name: _builtins.str | None = ...,
+                memory_bytes: _builtins.int | None = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_name", b"_name", "memory_bytes", b"memory_bytes", "name", b"name"]  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_name", b"_name", "device", b"device", "memory_bytes", b"memory_bytes", "name", b"name"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+            _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
+            _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
+            _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
+            @_typing.overload
+            def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
+            @_typing.overload
+            def WhichOneof(self, oneof_group: _WhichOneofArgType__name) -> _WhichOneofReturnType__name | None: ...
+
+        @_typing.final
+        class VersionsEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.str
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.str = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        ID_FIELD_NUMBER: _builtins.int
+        PROCESS_FIELD_NUMBER: _builtins.int
+        LAUNCHED_NS_FIELD_NUMBER: _builtins.int
+        STARTED_NS_FIELD_NUMBER: _builtins.int
+        SCRIPT_FIELD_NUMBER: _builtins.int
+        UNIT_FIELD_NUMBER: _builtins.int
+        WORLD_SIZE_FIELD_NUMBER: _builtins.int
+        VERSIONS_FIELD_NUMBER: _builtins.int
+        DEVICES_FIELD_NUMBER: _builtins.int
+        LAUNCH_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        """The same in every rank that was saved into one folder."""
+        process: _builtins.str
+        launched_ns: _builtins.int
+        """When `stepstats record` or the Recorder started, and when the process began its first step."""
+        started_ns: _builtins.int
+        script: _builtins.str
+        unit: _builtins.str
+        """What `stepstats record` took for a step, such as "optimizer step"."""
+        world_size: _builtins.int
+        """0 for children of `multiprocessing` that are in no process group."""
+        launch: _builtins.str
+        """The same in every process under one `stepstats record`."""
+        @_builtins.property
+        def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+        @_builtins.property
+        def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Run.Device]: ...
+        def __init__(
+            self,
+            *,
+            id: _builtins.str = ...,
+            process: _builtins.str = ...,
+            launched_ns: _builtins.int = ...,
+            started_ns: _builtins.int = ...,
+            script: _builtins.str = ...,
+            unit: _builtins.str = ...,
+            world_size: _builtins.int = ...,
+            versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+            devices: _abc.Iterable[Global___Details.Run.Device] | None = ...,
+            launch: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "id", b"id", "launch", b"launch", "launched_ns", b"launched_ns", "process", b"process", "script", b"script", "started_ns", b"started_ns", "unit", b"unit", "versions", b"versions", "world_size", b"world_size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
@@ -479,6 +582,7 @@ class Details(_message.Message):
     EDGES_FIELD_NUMBER: _builtins.int
     ALLOCATORS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     rank: _builtins.int
     has_tables: _builtins.bool
@@ -499,6 +603,10 @@ class Details(_message.Message):
     def allocators(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Allocator]: ...
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Failure]: ...
+    @_builtins.property
+    def run(self) -> Global___Details.Run:
+        """Written last, as a Details of its own, so that it can be read without the rest."""
+
     def __init__(
         self,
         *,
@@ -513,10 +621,11 @@ class Details(_message.Message):
         edges: _abc.Iterable[Global___Details.Edge] | None = ...,
         allocators: _abc.Iterable[Global___Details.Allocator] | None = ...,
         failures: _abc.Iterable[Global___Details.Failure] | None = ...,
+        run: Global___Details.Run | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "allocators", b"allocators", "edges", b"edges", "failures", b"failures", "format_version", b"format_version", "has_tables", b"has_tables", "ops", b"ops", "rank", b"rank", "steps", b"steps", "tensors", b"tensors", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "allocators", b"allocators", "edges", b"edges", "failures", b"failures", "format_version", b"format_version", "has_tables", b"has_tables", "ops", b"ops", "rank", b"rank", "run", b"run", "steps", b"steps", "tensors", b"tensors", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,7 +13,7 @@ from stepstats.errors import StepstatsError
 from stepstats.formats.onnx.tensors import dtype_of_name
 
 if TYPE_CHECKING:
-    from stepstats.recorders.recorder import Recorder
+    from stepstats.recording.recorder import Recorder
 
 _FATAL_ONLY = 4
 # Below the size of any real vocabulary, and enough not to read one row over and over.

@@ -1,0 +1,134 @@
+"""Saving the finished steps however the process ends, and then letting it end as it would have.
+
+An exception, Ctrl-C and `sys.exit` run Python's exit handlers. `os._exit`, which ends every forked
+child of `multiprocessing`, and a signal that has no handler do not.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import atexit
+import ctypes
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .patches import Patches
+
+_FATAL_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# How long a fatal signal waits for a main thread that is stuck outside Python.
+_GRACE_SECONDS = 5
+
+
+class Endings:
+    def __init__(self, save: Callable[[], None], is_busy: Callable[[], bool]) -> None:
+        """`save` is put off while `is_busy`, until `resume` is called."""
+        self._save, self._is_busy = save, is_busy
+        self._exits, self._signals = Patches(), Patches()
+        self._received: int | None = None
+
+    @property
+    def watches_signals(self) -> bool:
+        return bool(self._signals)
+
+    def watch_exits(self) -> None:
+        if self._exits:
+            return
+        original = os._exit
+
+        @functools.wraps(original)
+        def exit_now(status: int) -> None:
+            try:
+                if self._exits and threading.current_thread() is threading.main_thread():
+                    self._save()
+            finally:
+                original(status)
+
+        self._exits.replace(os, "_exit", exit_now)
+        atexit.register(self._save)
+        self._exits.on_undo(functools.partial(atexit.unregister, self._save))
+
+    def watch_signals(self) -> None:
+        """Stand in for the default action of fatal signals. The job still sees the default."""
+        if self._signals or os.name != "posix":
+            return
+        set_handler, get_handler, ours = _signal.signal, _signal.getsignal, self._on_signal
+
+        def shown(handler: Any) -> Any:
+            return _signal.SIG_DFL if handler is ours else handler
+
+        def set_or_stand_in(number: int, handler: Any) -> Any:
+            is_default = isinstance(handler, int) and handler == _signal.SIG_DFL
+            stands_in = self._signals and is_default and number in _FATAL_SIGNALS
+            return shown(set_handler(number, ours if stands_in else handler))
+
+        def restore() -> None:
+            for number in _FATAL_SIGNALS:
+                if get_handler(number) is ours:
+                    set_handler(number, _signal.SIG_DFL)
+
+        self._signals.on_undo(restore)
+        self._signals.replace(_signal, "signal", set_or_stand_in)
+        self._signals.replace(_signal, "getsignal", lambda number: shown(get_handler(number)))
+        self._start_watchdog(lambda number: get_handler(number) is ours)
+        for number in _FATAL_SIGNALS:
+            if get_handler(number) == _signal.SIG_DFL:
+                set_handler(number, ours)
+
+    def resume(self) -> None:
+        if self._received is not None:
+            self._on_signal(self._received, None)
+
+    def stop(self) -> None:
+        self._signals.undo()
+        self._exits.undo()
+
+    def forget(self) -> None:
+        """In a forked child."""
+        self._received = None
+        self.stop()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._received = number
+        if not self._is_busy():
+            try:
+                self._save()
+            finally:
+                _die_of(number)
+
+    def _start_watchdog(self, is_ours: Callable[[int], bool]) -> None:
+        """Python runs a handler only between bytecodes, so ours alone would keep a job alive
+        that hangs in a collective. Python also writes each signal's number to a pipe at once."""
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        owner = os.getpid()
+
+        def watch() -> None:
+            while numbers := os.read(reader, 1):
+                if is_ours(numbers[0]):
+                    time.sleep(_GRACE_SECONDS)
+                    if self._received is None and is_ours(numbers[0]):
+                        _die_of(numbers[0])
+            os.close(reader)
+
+        def stop() -> None:
+            if (current := signal.set_wakeup_fd(-1)) != writer:
+                signal.set_wakeup_fd(current)
+            os.close(writer)
+            if os.getpid() != owner:
+                os.close(reader)
+
+        # Unlike a Thread, this is in none of the job's lists, and nothing waits for it.
+        _thread.start_new_thread(watch, ())
+        self._signals.on_undo(stop)
+        if (theirs := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(theirs)
+
+
+def _die_of(number: int) -> None:
+    # Only the main thread may call signal.signal.
+    ctypes.CDLL(None).signal(number, None)
+    os.kill(os.getpid(), number)

@@ -1,0 +1,198 @@
+"""One process under `stepstats record`: it hooks each runtime, and saves the steps they find.
+
+It talks to the launcher through files in the launch folder, which also holds this package.
+"""
+
+import json
+import os
+import shutil
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from . import identity, raw
+from .endings import Endings
+from .faults import attempt
+from .plan import Plan
+from .steps import Steps
+from .window import Call, Step, Window
+
+SETTINGS_FILE = "settings.json"
+STATUS_PREFIX = "status-"
+WARNED_PREFIX = "warned-"
+
+# By a runtime's module, the package that hooks it.
+RUNTIMES = {"torch": "pytorch", "tensorflow": "tensorflow", "onnxruntime": "onnx", "jax": "jax"}
+
+
+class Finished(SystemExit):
+    """Ends the script, under --exit."""
+
+
+class Job:
+    def __init__(self, launch_folder: str) -> None:
+        self._launch_folder = Path(launch_folder)
+        self._settings = json.loads((self._launch_folder / SETTINGS_FILE).read_text())
+        self.plan = Plan(**self._settings["plan"])
+        # By runtime, what to tell the user if no step is found.
+        self.advice: dict[str, str] = {}
+        # By the name of a module, a context for its first import.
+        self.import_contexts: dict[str, Callable[[], AbstractContextManager[None]]] = {}
+        self._unhooks: list[Callable[[], None]] = []
+        self._warned: set[str] = set()
+        self._endings = Endings(self._on_exit, lambda: self.steps.busy)
+        self._start_afresh()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    @contextmanager
+    def importing(self, module: str) -> Iterator[None]:
+        """Around the first import of a runtime, or of a module in `import_contexts`."""
+        with self.import_contexts.pop(module, nullcontext)():
+            yield
+        if module in RUNTIMES:
+            attempt(partial(self._hook, module), f"{module} steps are not recorded", self.warn)
+
+    def on_script_thread(self) -> bool:
+        return threading.get_ident() == threading.main_thread().ident
+
+    def on_finish(self, unhook: Callable[[], None]) -> None:
+        self._unhooks.append(unhook)
+
+    def run(self, unit: str, kind: type[Window], call: Call) -> Any:
+        """Make one call a step, if this script's steps are calls of that `unit`."""
+        has_little_to_lose = self.unit == identity.MODULE_CALL and self.steps.seen <= self.plan.skip
+        if self.unit is None or (
+            self.unit != unit and has_little_to_lose and not self.steps.running
+        ):
+            self._change_unit(unit)
+        if self.unit != unit or self.steps.running or self.steps.finished:
+            return call()
+        try:
+            result = self.steps.run(lambda: kind, call)
+        finally:
+            self._after_step()
+        self._exit_if_asked()
+        return result
+
+    def restart(self, unit: str, kind: type[Window]) -> None:
+        """Begin step 0 now. Any steps so far were of a lesser kind, and will be replaced."""
+        self._change_unit(unit)
+        self.steps.begin(lambda: kind)
+
+    def next(self, kind: type[Window], at_ns: int | None = None) -> None:
+        """End the step that is running, now or at `at_ns`, and begin another."""
+        try:
+            self.steps.end(at_ns)
+        finally:
+            self._after_step()
+            if not self.steps.finished:
+                self.steps.begin(lambda: kind)
+                if at_ns and self.steps.running:
+                    self.steps.running.start_ns = at_ns
+                self._endings.resume()
+        self._exit_if_asked()
+
+    def warn(self, message: str) -> None:
+        """Print one line for each cause, however many steps and processes meet it."""
+        cause = message.partition(": ")[2] or message
+        if cause in self._warned:
+            return
+        self._warned.add(cause)
+        marker = f"{WARNED_PREFIX}{zlib.crc32(cause.encode(errors='replace'))}"
+        try:
+            (self._launch_folder / marker).touch(exist_ok=False)
+        except FileExistsError:
+            return
+        except OSError:
+            pass
+        # Past sys.stderr and the warnings module, both of which the job may have changed.
+        with suppress(OSError):
+            os.write(2, f"stepstats: {' '.join(message.split())}\n".encode(errors="replace"))
+
+    def _hook(self, module: str) -> None:
+        import_module(f".{RUNTIMES[module]}.boundaries", __package__).hook(self)
+        self._write_status()
+
+    def _start_afresh(self) -> None:
+        # What a step is in this script, once that is known.
+        self.unit: str | None = None
+        self.steps = Steps(self.plan, self._save, self.warn, one_step=False)
+        self._name = identity.new_id()
+        self._run: dict[str, Any] = {}
+        self._place = identity.ALONE
+        self._ran_out = False
+        self._saved: list[Path] = []
+        self._replaced: list[Path] = []
+
+    def _change_unit(self, unit: str) -> None:
+        self.steps.discard()
+        self.unit = unit
+        self.steps = Steps(self.plan, self._save, self.warn, one_step=False)
+        self._run = identity.describe_process(self._settings["launched_ns"])
+        self._run |= {"unit": unit, "launch": self._settings["launch"]}
+        self._replaced, self._saved = self._replaced + self._saved, []
+        self._endings.watch_exits()
+
+    def _after_step(self) -> None:
+        self._note_place()
+        self._endings.resume()
+        if self.steps.finished:
+            self._endings.stop()
+            for unhook in self._unhooks:
+                unhook()
+            self._write_status()
+        elif self.steps.has_unsaved_steps and not self._endings.watches_signals:
+            attempt(self._endings.watch_signals, "SIGTERM would lose the steps", self.warn)
+            self._write_status()
+
+    def _exit_if_asked(self) -> None:
+        if self.steps.finished and self._settings["exit_when_done"]:
+            raise Finished(0)
+
+    def _note_place(self) -> None:
+        # By the time that steps are saved, the job may have left its process group.
+        place = identity.place_among_siblings()
+        if place.world_size >= self._place.world_size or self._place == identity.ALONE:
+            self._place = place
+
+    def _save(self, window: Window, steps: list[Step], _: BaseException | None) -> None:
+        self._note_place()
+        sidecar = raw.write(Path(self._settings["out"]), window, steps, self._run, self._place)
+        self._saved.append(sidecar.parent)
+        while self._replaced:
+            shutil.rmtree(self._replaced.pop(), ignore_errors=True)
+        if steps[-1].error:
+            self._ran_out = True
+            self.steps.seen = steps[-1].number + 1  # A retry must not take its number.
+
+    def _on_exit(self) -> None:
+        # Python keeps the exception that ended the script.
+        if (error := getattr(sys, "last_value", None)) is not None:
+            self.steps.note_error(error)
+        self.steps.close()
+        self._write_status()
+
+    def _after_fork(self) -> None:
+        attempt(self._endings.forget, "a child keeps our signal handler", self.warn)
+        attempt(self.steps.forget, "a child keeps our profiler", self.warn)
+        self._start_afresh()
+
+    def _write_status(self) -> None:
+        status = {
+            "unit": self.unit,
+            "seen": self.steps.seen,
+            "finished": self.steps.finished,
+            "ran_out": self._ran_out,
+            "has_unsaved_steps": self.steps.has_unsaved_steps,
+            "pid": os.getpid(),
+            "advice": self.advice,
+        }
+        with suppress(OSError):
+            (self._launch_folder / f"{STATUS_PREFIX}{self._name}").write_text(json.dumps(status))

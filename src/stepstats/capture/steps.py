@@ -1,0 +1,199 @@
+"""Counting steps, and opening, closing and saving the windows that watch them."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from . import shortage
+from .faults import Warn, attempt
+from .plan import Plan
+from .probe import Probes
+from .window import Call, Context, Step, Window
+
+# Stores these steps of a closed window. The error is given if the job is still raising it.
+Save = Callable[[Window, list[Step], BaseException | None], None]
+
+
+class Steps:
+    """Both the Recorder and the hooks of `stepstats record` drive one of these."""
+
+    def __init__(self, plan: Plan, save: Save, warn: Warn, *, one_step: bool) -> None:
+        self.plan = plan
+        self.seen = 0
+        self.running: Step | None = None
+        # True while a window opens, closes or is saved, and so must not be disturbed.
+        self.busy = False
+        self._save, self._warn = save, warn
+        self._context = Context(plan, warn, one_step, self.note_error, self.flush)
+        self._window: Window | None = None
+        # Under `until_oom`: the last window that was closed, in case no later step finishes.
+        self._latest: Window | None = None
+        self._probes = Probes()
+        self._reserve = shortage.Reserve()
+
+    @property
+    def finished(self) -> bool:
+        return self.plan.is_done_after(self.seen)
+
+    @property
+    def has_unsaved_steps(self) -> bool:
+        window = self._window or self._latest
+        return window is not None and (
+            self.plan.until_oom or any(step.kept and step.end_ns for step in window.steps)
+        )
+
+    def run(self, kind: Callable[[], type[Window]], call: Call) -> Any:
+        """Make `call` one step."""
+        try:
+            self.begin(kind, call)
+            window = self._watching()
+            result = window.run(call) if window else call()
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        self.end()
+        return result
+
+    def begin(self, kind: Callable[[], type[Window]], call: Call | None = None) -> None:
+        """`kind` gives the class of window that can watch the step, or raises."""
+        step = self.running = Step(self.seen, self.plan.keeps(self.seen))
+        leads_in = not self._context.one_step and self.plan.keeps(step.number + 1)
+        try:
+            if step.kept or leads_in or self.plan.report_tensor_allocations_upon_oom:
+                self._attempt(partial(self._watch, kind, step, call), step)
+        finally:
+            step.start_ns = time.time_ns()
+
+    def end(self, at_ns: int | None = None) -> None:
+        if (step := self.running) is None:
+            return
+        # A step that finished has survived any shortage on its way.
+        step.end_ns, step.error = at_ns or time.time_ns(), None
+        window = self._watching()
+        self.running, self.seen = None, step.number + 1
+        try:
+            if window and not self._attempt(partial(window.end, step), step):
+                window.steps.remove(step)
+        finally:
+            if self._context.one_step or self.finished or self._should_end_window():
+                self.flush()
+
+    def note_error(self, error: BaseException) -> None:
+        """If memory ran out and the step then never finishes, it is saved as a failure."""
+        window, step = self._watching(), self.running
+        wanted = self.plan.report_tensor_allocations_upon_oom
+        if wanted and window and step and window.is_out_of_memory(error):
+            self._reserve.release()
+            message = str(error).strip() or type(error).__name__
+            if message != step.error:  # Each frame that an error passes through reports it.
+                step.error, step.error_ns = message, time.time_ns()
+                with shortage.limits_lifted():
+                    self._attempt(partial(window.fail, step, error), step)
+
+    def abandon(self, error: BaseException) -> None:
+        """End a step that raised. It does not count, and is kept only if memory ran out."""
+        step = self.running
+        if step:
+            # Only the error that ends the step decides, whatever was caught inside it.
+            window = self._watching()
+            if not (window and window.is_out_of_memory(error)):
+                step.error = None
+            self.note_error(error)
+        self.running = None
+        if self._context.one_step or (step and step.error) or self._should_end_window():
+            self.flush(error)
+
+    def flush(self, error: BaseException | None = None) -> None:
+        """Close the window, and save what is to be kept of it."""
+        if (window := self._window) is None:
+            return
+        try:
+            self._attempt(partial(self._close_and_save, window, error), *_to_keep(window))
+        finally:
+            self._window = None
+
+    def close(self) -> None:
+        """The job is ending, or its steps turn out to be of another kind."""
+        self.flush()
+        self.running = None
+        window, self._latest = self._latest, None
+        if window:
+            last = [step for step in window.steps if step.end_ns][-1:]
+            self._attempt(partial(self._save, window, last, None), *last)
+
+    def discard(self) -> None:
+        """Close the window, and save nothing of it."""
+        if self._window:
+            self._window.steps.clear()
+        self._latest = None
+        self.close()
+
+    def forget(self) -> None:
+        """In a forked child, whose copy of the window is its parent's business."""
+        window, self._window, self._latest, self.running = self._window, None, None, None
+        self._reserve.release()
+        if window:
+            window.forget()
+
+    def _watching(self) -> Window | None:
+        """The window, if it watches the step that is running."""
+        window = self._window
+        return window if window and window.steps and window.steps[-1] is self.running else None
+
+    def _watch(self, kind: Callable[[], type[Window]], step: Step, call: Call | None) -> None:
+        window_class = kind()
+        if type(self._window) is not window_class or not self._window.steps:
+            self.flush()
+            if self.plan.report_tensor_allocations_upon_oom:
+                self._reserve.take()
+            self._probes = Probes()
+            if step.kept or not self._context.one_step:
+                self._probes.take()
+            self._window = window_class(self._context)
+            try:
+                self._window.open(step, call)
+            except BaseException:
+                self.flush()
+                raise
+        elif step.kept and self._window.is_on_host():
+            self._probes.take_if_due()
+        if not self._watching():
+            self._window.begin(step, call)
+            self._window.steps.append(step)
+
+    def _should_end_window(self) -> bool:
+        return self._window is not None and (not self._window.steps or self._window.should_end())
+
+    def _close_and_save(self, window: Window, error: BaseException | None) -> None:
+        self._reserve.release()
+        steps = _to_keep(window)
+        with shortage.limits_lifted():
+            window.close()
+            if any(step.end_ns for step in steps):
+                self._probes.take()
+            for step in steps:
+                if step.end_ns and step.probe_ns is None:
+                    step.probe_ns = self._probes.around(step.start_ns, step.end_ns)
+            if steps:
+                self._latest = None
+                self._save(window, steps, error)
+            elif self.plan.until_oom and window.WRITES_WARM_UP:
+                self._latest = window if any(s.end_ns for s in window.steps) else self._latest
+
+    def _attempt(self, work: Callable[[], object], *steps: Step) -> bool:
+        if len(steps) > 1:
+            consequence = f"steps {steps[0].number} to {steps[-1].number} are not recorded"
+        elif steps:
+            consequence = f"step {steps[0].number} is not recorded"
+        else:
+            consequence = "the profiler did not stop cleanly"
+        was_busy, self.busy = self.busy, True
+        try:
+            return attempt(work, consequence, self._warn)
+        finally:
+            self.busy = was_busy
+
+
+def _to_keep(window: Window) -> list[Step]:
+    return [step for step in window.steps if step.error or (step.kept and step.end_ns)]

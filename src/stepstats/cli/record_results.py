@@ -1,0 +1,69 @@
+"""What `stepstats record` does when the job has ended: build its steps, and print their summary."""
+
+import shutil
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import stepstats
+from stepstats.capture import identity
+from stepstats.capture.faults import attempt
+from stepstats.capture.plan import Plan
+from stepstats.cli.common import deliver, tell
+from stepstats.formats import output, runs
+from stepstats.formats.load import load_files
+from stepstats.formats.raw.read import build
+from stepstats.formats.raw.sidecar import RawWindow
+from stepstats.recording import building
+from stepstats.recording.folder import Folder
+from stepstats.trace import units
+from stepstats.views.text import printable
+
+
+def build_and_summarise(folder: Folder, launch: str, out: Path, plan: Plan) -> None:
+    files: dict[Path, list[Path]] = defaultdict(list)
+    reports: list[str] = []
+    problems: list[str] = []
+
+    def build_steps(sidecar: Path) -> None:
+        window = RawWindow(sidecar)
+        for built in build(window):
+            _, path = building.save(window, built, folder)
+            assert path is not None
+            files[path.parent].append(path)
+            if report := building.failure_report(built):
+                shown = out / path.relative_to(folder.path)
+                reports.append(f"{report}\n{building.where_to_see_more(shown)}")
+        shutil.rmtree(window.folder)
+
+    parts = [part for run in runs.runs_of(folder.sidecars()) for part in run]
+    for part in parts:
+        for sidecar in part.files if part.identity.launch == launch else []:
+            consequence = f"raw files stay in {out}, and every command reads them"
+            attempt(lambda: build_steps(sidecar), consequence, problems.append)  # noqa: B023
+    if problems:
+        tell(problems[0])
+    # Every rank tends to run out at once, and one report tells the story.
+    if reports:
+        print(*map(printable, reports[0].splitlines()), sep="\n", file=sys.stderr)
+    for home, own in files.items():
+        shown = out / home.relative_to(folder.path)
+        if home != folder.path:
+            tell(f"{out} already had a run, so another is in {shown}")
+        # After running out of memory, the report has said it all.
+        is_first = home == next(iter(files))
+        summarise(own, shown, plan.record_timeline and is_first and not reports)
+
+
+def summarise(files: list[Path], out: Path, with_summary: bool) -> None:
+    ranks = {output.rank_of_step_file(file) for file in files}
+    # Under `torchrun -m stepstats record`, each rank has a launcher of its own.
+    if 0 not in ranks and identity.stated_place().rank != 0:
+        return
+    steps = units.count(len({file.name.partition("-rank-")[0] for file in files}), "step")
+    of_ranks = f" of {len(ranks)} ranks" if len(ranks) > 1 else ""
+    tell(f"recorded {steps}{of_ranks} in {out}")
+    if with_summary:
+        attempt(
+            lambda: deliver(stepstats.summary(load_files(files)), "summary"), "no summary", tell
+        )

@@ -1,0 +1,63 @@
+"""Raw files to RunMetadata. Read as a trace, they go the same way as the finished recording."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib import import_module
+
+import polars as pl
+
+from stepstats.capture import raw
+from stepstats.formats.raw.sidecar import Built, RawWindow
+from stepstats.formats.runmetadata import details, write
+from stepstats.formats.runmetadata import read as runmetadata
+from stepstats.formats.source import Source
+from stepstats.messages import ExecutorOpts
+from stepstats.trace.model import Trace, concat, with_key, with_probe
+
+FORMAT = "raw files"
+
+# By a window's BUILDER, the module whose `build` makes its steps.
+_BUILDERS = {
+    "pytorch": "pytorch.build",
+    "session": "tensorflow.session",
+    "function": "tensorflow.function",
+    "onnx": "onnx",
+    "jax": "jax.build",
+}
+
+
+def recognises(source: Source) -> bool:
+    return source.head.startswith(f'{{"{raw.VERSION_KEY}":'.encode())
+
+
+def read(source: Source) -> Trace:
+    return concat([runmetadata.from_payload(payload) for payload in payloads(source)])
+
+
+def payloads(source: Source) -> list[bytes]:
+    """Each step, as a binary RunMetadata."""
+    try:
+        window = RawWindow(source.path)
+        return [to_payload(window, built) for built in build(window)]
+    except (KeyError, IndexError, TypeError, OSError) as error:
+        raise source.damaged(f"{type(error).__name__}: {error}") from error
+
+
+def build(window: RawWindow) -> Iterator[Built]:
+    builder = import_module(f"stepstats.formats.raw.{_BUILDERS[window.builder]}")
+    for built in builder.build(window):
+        if (trace := built.trace) is not None:
+            trace = with_key(trace, step=pl.lit(built.step.number), rank=pl.lit(window.rank))
+            warnings = tuple(dict.fromkeys([*trace.warnings, *window.warnings]))
+            built.trace = with_probe(replace(trace, warnings=warnings), built.step.probe_ns)
+        yield built
+
+
+def to_payload(window: RawWindow, built: Built) -> bytes:
+    if built.trace is None:
+        step = built.step
+        ours = details.encode_header(step.number, window.rank, window.warnings, step.probe_ns)
+    else:
+        ours = write.to_payload(built.trace, ExecutorOpts(**window.plan.switches()))
+    # Protobuf reads two messages in a row as one, merged.
+    return built.message.SerializeToString() + ours

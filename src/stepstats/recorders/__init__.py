@@ -1,1 +1,0 @@
-"""A module per runtime. Only these import one, and only when used."""
