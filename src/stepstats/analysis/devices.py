@@ -183,7 +183,7 @@ def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
 
 def step_spans(trace: Trace, ran: pl.DataFrame) -> pl.DataFrame:
     """Each step's marked bounds, and its `op_spans`, which an accelerator can run past."""
-    return pl.concat([trace.steps.drop("probe_ns"), ran]).drop_nulls()
+    return pl.concat([trace.steps.drop("probe_ns", "previous_end_ns"), ran]).drop_nulls()
 
 
 def _sums(rows: pl.DataFrame) -> dict[tuple[Any, ...], int]:

@@ -33,7 +33,7 @@ _CARRIED: dict[str, dict[str, pl.DataType]] = {
     "warnings": {"text": pl.String()},
 }
 # Columns that the first exports of this version do not have.
-_ADDED = {"probe_ns", "needless_growth_bytes", "growth_op"}
+_ADDED = {"probe_ns", "previous_end_ns", "needless_growth_bytes", "growth_op"}
 
 
 class _Header(Struct):

@@ -14,7 +14,14 @@ STEP_KEY = ["rank", "step"]
 ALLOCATOR_KEY = ["rank", "step", "allocator", "device"]
 
 TABLES: dict[str, dict[str, pl.DataType]] = {
-    "steps": {"rank": Int, "step": Int, "start_ns": Int, "end_ns": Int, "probe_ns": Int},
+    "steps": {
+        "rank": Int,
+        "step": Int,
+        "start_ns": Int,
+        "end_ns": Int,
+        "probe_ns": Int,
+        "previous_end_ns": Int,
+    },
     "ops": {
         "id": Int,
         "rank": Int,
@@ -113,6 +120,7 @@ DEFAULTS: dict[str, object] = {
 
 is_host = pl.col("kind").is_in(HOST_KINDS)
 is_device_work = pl.col("kind").is_in(DEVICE_KINDS)
+is_work = pl.col("kind").is_in([*HOST_WORK_KINDS, *DEVICE_KINDS])
 end_ns = (pl.col("start_ns") + pl.col("duration_ns")).alias("end_ns")
 
 

@@ -11,6 +11,7 @@ from stepstats.formats.source import Source
 from stepstats.trace import intervals, lifetimes, units
 from stepstats.trace.model import Trace, make_trace, with_key
 from stepstats.trace.schema import conform, end_ns, is_device_work, is_host
+from stepstats.trace.steps import back_to_back
 
 FORMAT = "Kineto"
 
@@ -61,7 +62,7 @@ def read(source: Source) -> Trace:
         tables |= _memory_tables(memory, ops, steps, warnings)
     tables["ops"] = conform("ops", ops)
     del ops
-    return with_key(make_trace(FORMAT, warnings, **tables), rank=pl.lit(rank))
+    return with_key(back_to_back(make_trace(FORMAT, warnings, **tables)), rank=pl.lit(rank))
 
 
 def _on_clock(rows: pl.DataFrame, base_ns: int, warnings: list[str]) -> pl.DataFrame:

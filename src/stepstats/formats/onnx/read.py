@@ -12,6 +12,7 @@ from stepstats.formats.onnx import events, matching, profile
 from stepstats.formats.onnx.profile import Context
 from stepstats.formats.source import Source
 from stepstats.trace.model import Trace, concat, with_key
+from stepstats.trace.steps import back_to_back
 
 FORMAT = profile.FORMAT
 
@@ -59,7 +60,7 @@ def read(source: Source, model: matching.Model | None = None) -> Trace:
     runs = profile.complete_runs(found, Context(), warnings)
     if model is None:
         warnings.append(f"a profile has no graph; {_ADVICE}")
-        return profile.trace_without_graph(dict(enumerate(runs)), Context(), warnings)
+        return back_to_back(profile.trace_without_graph(dict(enumerate(runs)), Context(), warnings))
 
     matching.name_nodes(model.graph, runs)
     traces, unmatched, reasons = [], {}, []
@@ -77,7 +78,7 @@ def read(source: Source, model: matching.Model | None = None) -> Trace:
         )
         # The model as it was exported still says which module a node came from.
         traces.append(profile.trace_without_graph(unmatched, Context(source=model.graph), warnings))
-    return concat(traces)
+    return back_to_back(concat(traces))
 
 
 def _decode(source: Source, warnings: list[str]) -> list[events.Event]:

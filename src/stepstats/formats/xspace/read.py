@@ -12,6 +12,7 @@ from stepstats.formats.xspace import accelerators, host, memory, origins, planes
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace, make_trace, with_key
 from stepstats.trace.schema import Int, Text
+from stepstats.trace.steps import back_to_back
 
 FORMAT = "XSpace"
 
@@ -48,7 +49,7 @@ def read(source: Source) -> Trace:
     bounds, ops = steps.split(events, ops, warnings)
     tables = memory.to_tables(events, ops, bounds, warnings)
     trace = make_trace(FORMAT, warnings, ops=ops, steps=bounds, **tables)
-    return with_key(trace, rank=pl.lit(_rank(source.path)))
+    return with_key(back_to_back(trace), rank=pl.lit(_rank(source.path)))
 
 
 def _events(decoded: planes.Planes) -> pl.DataFrame:

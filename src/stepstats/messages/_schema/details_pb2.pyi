@@ -308,10 +308,12 @@ class Details(_message.Message):
         START_NS_FIELD_NUMBER: _builtins.int
         END_NS_FIELD_NUMBER: _builtins.int
         PROBE_NS_FIELD_NUMBER: _builtins.int
+        PREVIOUS_END_NS_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         start_ns: _builtins.int
         end_ns: _builtins.int
         probe_ns: _builtins.int
+        previous_end_ns: _builtins.int
         def __init__(
             self,
             *,
@@ -319,19 +321,24 @@ class Details(_message.Message):
             start_ns: _builtins.int | None = ...,
             end_ns: _builtins.int | None = ...,
             probe_ns: _builtins.int | None = ...,
+            previous_end_ns: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns", "step", b"step"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns", "step", b"step"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__end_ns: _TypeAlias = _typing.Literal["end_ns"]  # noqa: Y015
         _WhichOneofArgType__end_ns: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns"]  # noqa: Y015
+        _WhichOneofReturnType__previous_end_ns: _TypeAlias = _typing.Literal["previous_end_ns"]  # noqa: Y015
+        _WhichOneofArgType__previous_end_ns: _TypeAlias = _typing.Literal["_previous_end_ns", b"_previous_end_ns"]  # noqa: Y015
         _WhichOneofReturnType__probe_ns: _TypeAlias = _typing.Literal["probe_ns"]  # noqa: Y015
         _WhichOneofArgType__probe_ns: _TypeAlias = _typing.Literal["_probe_ns", b"_probe_ns"]  # noqa: Y015
         _WhichOneofReturnType__start_ns: _TypeAlias = _typing.Literal["start_ns"]  # noqa: Y015
         _WhichOneofArgType__start_ns: _TypeAlias = _typing.Literal["_start_ns", b"_start_ns"]  # noqa: Y015
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__end_ns) -> _WhichOneofReturnType__end_ns | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__previous_end_ns) -> _WhichOneofReturnType__previous_end_ns | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__probe_ns) -> _WhichOneofReturnType__probe_ns | None: ...
         @_typing.overload

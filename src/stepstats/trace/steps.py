@@ -1,0 +1,29 @@
+"""When each step's work ended, which on an accelerator is long after the host has moved on."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import STEP_KEY, end_ns, is_work
+
+
+def with_work_end(trace: Trace) -> pl.DataFrame:
+    """`steps` with `work_end_ns`: the end of its last op or kernel, or with neither its own end."""
+    last = trace.ops.filter(is_work).group_by(STEP_KEY).agg(work_end_ns=end_ns.max())
+    return trace.steps.join(last, on=STEP_KEY, how="left", maintain_order="left").with_columns(
+        pl.col("work_end_ns").fill_null(pl.col("end_ns"))
+    )
+
+
+def back_to_back(trace: Trace) -> Trace:
+    """Fill `previous_end_ns` for steps that ran under one profiler, with no pause between.
+
+    A step follows the one of its rank whose number is one less. Any other keeps what it has.
+    """
+    follows = pl.col("step").diff() == 1
+    # A step with no kernels can end while those of an earlier one still run.
+    reached_ns = pl.col("work_end_ns").cum_max().shift()
+    previous_end_ns = pl.when(follows).then(reached_ns).otherwise("previous_end_ns").over("rank")
+    steps = with_work_end(trace).with_columns(previous_end_ns=previous_end_ns)
+    return replace(trace, steps=steps.drop("work_end_ns"))
