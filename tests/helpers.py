@@ -1,6 +1,8 @@
 """What many tests share: the command line, and the real traces."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -20,6 +22,14 @@ SHARED = ROOT.parent / "shared" / "traces"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/traces is absent")
 
 
+def require_program(name):
+    """The program's path. Without it the test skips, except in CI, where that would hide a gap."""
+    path = shutil.which(name)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}")
+    return path
+
+
 def expected(folder=""):
     """The right answers for the real traces under `folder`, by path."""
     if not SHARED.is_dir():
@@ -31,7 +41,8 @@ def expected(folder=""):
 @contextmanager
 def no_recording_warning():
     """A recorder survives an "error" filter on purpose, so the warnings are collected instead."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         yield
     assert not [str(w.message) for w in caught if w.category is RecordingWarning]
 
