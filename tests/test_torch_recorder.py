@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stepstats
-from stepstats.recorders.pytorch import capture, frames
+from stepstats.capture.pytorch import tracer
+from stepstats.formats.raw.pytorch import dataflow
 
 
 def record(tmp_path, function, *args):
@@ -130,7 +131,7 @@ def test_a_second_model_is_named_by_its_class(tmp_path):
 
 def test_plain_python_stops_being_traced_and_gets_no_wrong_line(tmp_path):
     def spin(x):
-        for _ in range(frames.MAX_LINES_PER_FUNCTION):
+        for _ in range(tracer.MAX_LINES_PER_FUNCTION):
             pass
         return x.exp()
 
@@ -200,7 +201,7 @@ def test_text_export_keeps_self_time_and_growth(tmp_path):
 
 
 def test_a_fault_in_the_recorder_is_only_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(capture.dataflow, "to_tables", lambda *_: 1 / 0)
+    monkeypatch.setattr(dataflow, "to_tables", lambda *_: 1 / 0)
     with pytest.warns(stepstats.RecordingWarning, match="step 0 is not recorded: ZeroDivision"):
         assert stepstats.Recorder(tmp_path).run(lambda: torch.ones(3).sum()) == 3
     assert not list(tmp_path.iterdir())

@@ -180,8 +180,7 @@ class Job:
         self._write_status()
 
     def _after_fork(self) -> None:
-        attempt(self._endings.forget, "a child keeps our signal handler", self.warn)
-        attempt(self.steps.forget, "a child keeps our profiler", self.warn)
+        attempt(self._endings.forget, "a forked child keeps our signal handler", self.warn)
         self._start_afresh()
 
     def _write_status(self) -> None:

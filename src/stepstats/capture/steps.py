@@ -1,6 +1,8 @@
 """Counting steps, and opening, closing and saving the windows that watch them."""
 
+import os
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -31,6 +33,7 @@ class Steps:
         self._latest: Window | None = None
         self._probes = Probes()
         self._reserve = shortage.Reserve()
+        _all_in_this_process.add(self)
 
     @property
     def finished(self) -> bool:
@@ -74,7 +77,7 @@ class Steps:
         self.running, self.seen = None, step.number + 1
         try:
             if window and not self._attempt(partial(window.end, step), step):
-                window.steps.remove(step)
+                window.steps[:] = [other for other in window.steps if other is not step]
         finally:
             if self._context.one_step or self.finished or self._should_end_window():
                 self.flush()
@@ -134,7 +137,7 @@ class Steps:
         window, self._window, self._latest, self.running = self._window, None, None, None
         self._reserve.release()
         if window:
-            window.forget()
+            attempt(window.forget, "a forked child keeps the profiler", self._warn)
 
     def _watching(self) -> Window | None:
         """The window, if it watches the step that is running."""
@@ -197,3 +200,15 @@ class Steps:
 
 def _to_keep(window: Window) -> list[Step]:
     return [step for step in window.steps if step.error or (step.kept and step.end_ns)]
+
+
+_all_in_this_process: weakref.WeakSet[Steps] = weakref.WeakSet()
+
+
+def _forget_all() -> None:
+    for steps in list(_all_in_this_process):
+        steps.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_all)

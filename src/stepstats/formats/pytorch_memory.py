@@ -5,15 +5,6 @@ import polars as pl
 from stepstats.trace import lifetimes
 
 _PLACE = ["device", "address"]
-EVENT_COLUMNS = {
-    "external_id": pl.Int64(),
-    "time_ns": pl.Int64(),
-    "device": pl.String(),
-    "address": pl.Int64(),
-    "delta_bytes": pl.Int64(),
-    "counter_bytes": pl.Int64(),
-    "reserved_bytes": pl.Int64(),
-}
 HELD_COLUMNS = {
     "device": pl.String(),
     "address": pl.Int64(),
@@ -33,27 +24,12 @@ def to_buffers(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Allocations, each with its `address`, and allocators.
 
-    `events` has EVENT_COLUMNS, with `op_id` for `external_id`, and ties in time in their true
-    order. `held` (HELD_COLUMNS) is what existed before them, if
-    that is known. An accelerator's counter gives its baseline in either case. The CPU's counter
-    carries bytes over from earlier profiles, and is not used.
+    `events` has `op_id`, `time_ns`, `device`, `address`, `delta_bytes`, `counter_bytes` and
+    `reserved_bytes`, and ties in time in their true order. `held` (HELD_COLUMNS) is what existed
+    before them, if that is known. An accelerator's counter gives its baseline in either case.
     """
-    delta, on_cpu = pl.col("delta_bytes"), pl.col("device") == "CPU:0"
-    events = events.filter(delta != 0).sort("time_ns", maintain_order=True)
-    counter, reserved = pl.col("counter_bytes"), pl.col("reserved_bytes")
-    needless = lifetimes.needless_growth(reserved, counter)
-    counters = (
-        events.filter(~on_cpu, counter.is_not_null())
-        .group_by("device")
-        .agg(
-            baseline_bytes=(counter - delta).first(),
-            counter_peak_bytes=pl.max_horizontal(counter.max(), (counter - delta).first()),
-            reserved_bytes=reserved.max(),
-            needless_growth_bytes=needless.cum_sum().max(),
-            growth_op=pl.col("op_id").filter(needless > 0, needless == needless.max()).first(),
-            counter=pl.lit("the caching allocator"),
-        )
-    )
+    events = events.filter(pl.col("delta_bytes") != 0).sort("time_ns", maintain_order=True)
+    counters = counters_of(events)
     census = pl.DataFrame(schema=HELD_COLUMNS) if held is None else held
     buffers = _paired(_with_unreported_frees(events, census), census)
 
@@ -81,6 +57,28 @@ def to_buffers(
         .with_columns(baseline_known=pl.col("baseline_bytes").is_not_null() | (held is not None))
     )
     return buffers, allocators
+
+
+def counters_of(events: pl.DataFrame) -> pl.DataFrame:
+    """What each accelerator's allocator says of itself over these events.
+
+    The CPU's counter carries bytes over from earlier profiles, and is not used.
+    """
+    delta = pl.col("delta_bytes")
+    counter, reserved = pl.col("counter_bytes"), pl.col("reserved_bytes")
+    needless = lifetimes.needless_growth(reserved, counter)
+    return (
+        events.filter(pl.col("device") != "CPU:0", counter.is_not_null())
+        .group_by("device")
+        .agg(
+            baseline_bytes=(counter - delta).first(),
+            counter_peak_bytes=pl.max_horizontal(counter.max(), (counter - delta).first()),
+            reserved_bytes=reserved.max(),
+            needless_growth_bytes=needless.cum_sum().max(),
+            growth_op=pl.col("op_id").filter(needless > 0, needless == needless.max()).first(),
+            counter=pl.lit("the caching allocator"),
+        )
+    )
 
 
 def _with_unreported_frees(events: pl.DataFrame, census: pl.DataFrame) -> pl.DataFrame:

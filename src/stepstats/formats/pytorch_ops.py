@@ -1,7 +1,4 @@
-"""PyTorch's profiler events as ops: nesting, launches, phases, and backward joined to forward.
-
-The recorder and the reader of PyTorch's own files both come through here, so they agree.
-"""
+"""PyTorch's profiler events as ops: nesting, launches, phases, backward joined to forward."""
 
 import numpy as np
 import polars as pl
@@ -12,25 +9,8 @@ from stepstats.trace.schema import is_device_work, is_host
 
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 
-# What `to_ops` takes. `correlation` ties device work to its launch, and `external_id` ties
-# either to an op. `thread` and `forward_thread` are PyTorch's own numbers for threads.
-EVENT_COLUMNS = {
-    "op": pl.String(),
-    "kind": pl.String(),
-    "device": pl.String(),
-    "lane": pl.String(),
-    "start_ns": pl.Int64(),
-    "duration_ns": pl.Int64(),
-    "correlation": pl.Int64(),
-    "external_id": pl.Int64(),
-    "sequence": pl.Int64(),
-    "thread": pl.Int64(),
-    "forward_thread": pl.Int64(),
-    # JSON lists with an entry per argument: Kineto's Input Dims, Input type and Concrete Inputs.
-    "input_shapes": pl.String(),
-    "input_types": pl.String(),
-    "input_values": pl.String(),
-}
+# A longer scope is cut in the middle. Otherwise files would grow with the square of the depth.
+_MAX_SCOPE_LENGTH = 200
 
 _KINDS = {
     "cpu_op": "op",
@@ -101,8 +81,10 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     """Add `id`, `parent`, `placement`, `phase`, `node`, FLOPs and `forward` (a backward op's
     forward op), keeping the order of rows.
 
-    Besides EVENT_COLUMNS, `events` has `step`, and the `module` and `line` that Python was in
-    when each ran. Backward ops get those of their forward op instead.
+    `events` has the `module` and `line` that Python was in when each ran. Backward ops get those
+    of their forward op instead. `correlation` ties device work to its launch, and `external_id`
+    ties either to an op. `sequence` and `forward_thread` tie a backward op to its forward op.
+    `input_shapes`, `input_types` and `input_values` are JSON lists with an entry per argument.
     """
     ops = events.with_columns(id=pl.int_range(pl.len()))
     ops = ops.hstack(_by_distinct(ops["op"], **_NAME_TRAITS))
@@ -183,21 +165,42 @@ def _is_backward_root(ops: pl.DataFrame) -> pl.Expr:
 def _forward_ops(ops: pl.DataFrame) -> pl.Series:
     """For each backward op, the forward op that made its autograd node."""
     numbered = (
-        ops.select("id", "sequence", "thread", "forward_thread", "start_ns")
+        ops.select("id", "sequence", "lane", "forward_thread", "start_ns")
         .filter(pl.col("sequence") >= 0)
         .sort("start_ns", "id")
     )
     is_backward = pl.col("forward_thread").fill_null(0) > 0
+    makers = numbered.filter(~is_backward).select("sequence", "start_ns", "lane", maker="id")
+    backward = numbered.filter(is_backward).drop("lane")
+    lanes = _lanes_of_threads(makers, backward)
+    lane = pl.col("forward_thread").replace_strict(lanes, default=None, return_dtype=pl.String)
     # Ops that make no node carry the next number too, so the maker is the last to carry it.
-    pairs = numbered.filter(is_backward).join_asof(
-        numbered.filter(~is_backward).select(
-            "sequence", "start_ns", forward_thread="thread", maker="id"
-        ),
-        on="start_ns",
-        by=["sequence", "forward_thread"],
-        check_sortedness=False,
+    pairs = backward.with_columns(lane=lane).join_asof(
+        makers, on="start_ns", by=["sequence", "lane"], check_sortedness=False
     )
     return _spread(pairs["maker"], pairs["id"], len(ops))
+
+
+def _lanes_of_threads(makers: pl.DataFrame, backward: pl.DataFrame) -> dict[int, str]:
+    """The lane that each of PyTorch's numbers for a thread stands for, which no file says.
+
+    Each thread counts its own sequence, so the lane is the one that has most of those numbers. In
+    a tie, threads go in the order in which they began.
+    """
+    shared = (
+        backward.select("forward_thread", "sequence")
+        .unique()
+        .join(makers.group_by("lane", "sequence").agg(pl.col("start_ns").min()), on="sequence")
+        .group_by("forward_thread", "lane")
+        .agg(pl.len(), pl.col("start_ns").min())
+        .filter(pl.col("len") == pl.col("len").max().over("forward_thread"))
+        .sort("forward_thread", "start_ns", "lane")
+    )
+    lanes: dict[int, str] = {}
+    for (thread,), best in shared.group_by("forward_thread", maintain_order=True):
+        free = [lane for lane in best["lane"] if lane not in lanes.values()]
+        lanes[thread] = (free or best["lane"])[0]
+    return lanes
 
 
 def _in_forward(ops: pl.DataFrame, name: str, root: pl.Series, forward: pl.Series) -> pl.Series:
@@ -274,6 +277,10 @@ def _node_names(ops: pl.DataFrame) -> pl.Series:
         {"backward": "gradients/", "optimizer": "optimizer/"}, default=""
     )
     scope = pl.col("module").str.replace(r" \(self\)$", "").str.replace_all(".", "/", literal=True)
+    half = _MAX_SCOPE_LENGTH // 2
+    # The length tells the levels of one chain apart. Any names that still collide get a count.
+    cut = pl.format("{}_{}_{}", scope.str.head(half), scope.str.len_chars(), scope.str.tail(half))
+    scope = pl.when(scope.str.len_chars() > _MAX_SCOPE_LENGTH).then(cut).otherwise(scope)
     short = pl.col("op").str.replace(BACKWARD_PREFIX, "evaluate_").str.replace("^aten::", "")
     # A hyphen before the count keeps "add" and "add_" apart.
     base = (

@@ -83,6 +83,16 @@ def infer(ops: pl.DataFrame, tensors: pl.DataFrame, edges: pl.DataFrame) -> pl.D
     )
 
 
+def within(allocations: pl.DataFrame, start_ns: int, until_ns: int) -> pl.DataFrame:
+    """The buffers held in one stretch of time, without their events from outside it."""
+    alloc, free = pl.col("alloc_ns"), pl.col("free_ns")
+    held = allocations.filter(alloc.fill_null(0) < until_ns, free.fill_null(until_ns) >= start_ns)
+    return held.with_columns(
+        pl.when(alloc >= start_ns).then(pl.col("alloc_ns", "alloc_order")),
+        pl.when(free < until_ns).then(pl.col("free_ns", "free_order")),
+    )
+
+
 def split_by_step(
     allocations: pl.DataFrame, allocators: pl.DataFrame, steps: pl.DataFrame
 ) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -23,12 +23,15 @@ _SIGNS = re.compile(
 _IGNORED = ["trace", "gpu_user_annotation", "python_function", "overhead", "cuda_profiler_range"]
 # c10::DeviceType. HIP builds call their devices CUDA.
 _DEVICE_TYPES = {0: "CPU", 1: "GPU", 6: "GPU", 12: "XPU", 13: "MPS", 15: "HPU", 19: "MTIA"}
+# PrivateUse1, which any maker of an accelerator can take.
+_CUSTOM_DEVICE_TYPE = 20
 _EPOCH_NS = 10**18
 _TIMES = ["call", "start_ns", "duration_ns"]
 _OP_COLUMNS = [
-    *("op", "kind", "device", "lane", "line", "thread", "forward_thread"),
+    *("op", "kind", "device", "lane", "line", "forward_thread"),
     *("input_shapes", "input_types", "input_values", "wait_on_stream", "wait_on_record"),
 ]
+_IS_MARKER = pl.col("op").str.starts_with("ProfilerStep#")
 _THREAD_LANE = pl.format("thread {}", "tid")
 
 
@@ -42,27 +45,89 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Trace:
-    decoded = events.decode(source)
-    warnings = decoded.warnings
-    spans, memory = (
-        _on_clock(rows, decoded.base_ns, warnings) for rows in (decoded.spans, decoded.memory)
-    )
-    rank, calls = decoded.rank, decoded.calls
-    del decoded
-    # Text is worked on once per distinct call, and joins the spans only when they are in order.
-    calls = calls.with_columns(events=np.bincount(spans["call"].to_numpy(), minlength=len(calls)))
-    calls = stacks.with_places(_classified(calls, warnings))
-    frames = _among(spans, calls, pl.col("category") == "python_function")
-    frames = _joined(frames.select(_TIMES), calls.select(stacks.FRAME_COLUMNS))
-    steps, spans = _steps(_among(spans, calls, pl.col("kind").is_not_null()), calls)
-    ops = pytorch_ops.to_ops(stacks.placed(_joined(spans, calls.select(_OP_COLUMNS)), frames))
-    del spans, frames
-    tables = {"ops": ops, "steps": steps, "edges": _stream_waits(ops)}
-    if len(memory):
-        tables |= _memory_tables(memory, ops, steps, warnings)
+    export = Export(source)
+    steps = export.step_markers()
+    ops = pytorch_ops.to_ops(stacks.placed(export.take_events(steps), export.take_frames()))
+    tables = {"ops": ops, "steps": steps, "edges": stream_waits(ops)}
+    if export.has_memory:
+        tables |= _memory_tables(*export.memory_events(ops), ops, steps)
     tables["ops"] = conform("ops", ops)
     del ops
-    return with_key(back_to_back(make_trace(FORMAT, warnings, **tables)), rank=pl.lit(rank))
+    trace = back_to_back(make_trace(FORMAT, export.warnings, **tables))
+    return with_key(trace, rank=pl.lit(export.rank))
+
+
+class Export:
+    """A file's events. A recording's builder starts from these too, so that the two agree."""
+
+    def __init__(self, source: Source, accelerator: str | None = None) -> None:
+        """`accelerator` is the kind of device, such as "GPU", if that is known from elsewhere."""
+        decoded = events.decode(source)
+        self.warnings, self.rank = decoded.warnings, decoded.rank
+        spans, self._memory = (
+            _on_clock(rows, decoded.base_ns, self.warnings)
+            for rows in (decoded.spans, decoded.memory)
+        )
+        calls = decoded.calls
+        del decoded
+        self.has_memory = len(self._memory) > 0
+        # Text is worked on once per distinct call, and joins the spans only when they are in order.
+        counts = np.bincount(spans["call"].to_numpy(), minlength=len(calls))
+        calls = calls.with_columns(events=counts)
+        self._accelerator = accelerator or _accelerator(calls)
+        self._calls = calls = stacks.with_places(
+            _classified(calls, self._accelerator, self.warnings)
+        )
+        self._frames = _among(spans, calls, pl.col("category") == "python_function").select(_TIMES)
+        self._spans = _among(spans, calls, pl.col("kind").is_not_null())
+
+    def step_markers(self) -> pl.DataFrame:
+        number = pl.col("op").str.extract(r"#(\d{1,15})$").cast(pl.Int64)
+        return (
+            _joined(_among(self._spans, self._calls, _IS_MARKER), self._calls.select("op"))
+            .select("start_ns", end_ns, step=number)
+            .drop_nulls()
+            .sort("start_ns")
+            .unique("step", keep="first", maintain_order=True)
+        )
+
+    # These two can be called once. They let go of what they return, since files can be huge.
+
+    def take_events(self, steps: pl.DataFrame) -> pl.DataFrame:
+        """What `pytorch_ops.to_ops` takes, in order, each in the one of `steps` where it starts."""
+        spans, self._spans = self._spans, self._spans.clear()
+        spans = _among(spans, self._calls, ~_IS_MARKER).sort(
+            "start_ns", -pl.col("duration_ns"), maintain_order=True
+        )
+        return _joined(_in_steps(spans, self._calls, steps), self._calls.select(_OP_COLUMNS))
+
+    def take_frames(self) -> pl.DataFrame:
+        frames, self._frames = self._frames, self._frames.clear()
+        return _joined(frames, self._calls.select(stacks.FRAME_COLUMNS))
+
+    def memory_events(self, ops: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """What `pytorch_memory.to_buffers` takes, and the requests that failed."""
+        kinds = _DEVICE_TYPES | {_CUSTOM_DEVICE_TYPE: self._accelerator}
+        kind = pl.col("device_type").replace_strict(kinds, default="DEVICE")
+        memory = self._memory.drop_nulls("delta_bytes").with_columns(
+            time_ns="start_ns",
+            lane=_THREAD_LANE,
+            device=pl.format("{}:{}", kind, pl.col("device_id").fill_null(0).clip(lower_bound=0)),
+        )
+        spans = ops.select("id", "kind", "lane", "start_ns", "duration_ns")
+        spans = spans.filter(pl.col("kind").is_in(["op", "range"]))
+        inner = intervals.enclosing(memory, spans, ["lane"])
+        memory = memory.with_columns(op_id=pytorch_ops.allocating_ops(ops, inner)).sort(
+            "time_ns", maintain_order=True
+        )
+        failures = memory.filter(name="[OutOfMemory]").with_columns(
+            requested_bytes="delta_bytes", allocator=pytorch_memory.allocator_name(pl.col("device"))
+        )
+        memory = memory.filter(pl.col("name") == "[memory]", pl.col("delta_bytes").abs() < 2**50)
+        if memory["address"].has_nulls():
+            self.warnings.append("memory events have no addresses, so frees were matched by size")
+            memory = memory.with_columns(address=_stand_in_address())
+        return memory, failures
 
 
 def _on_clock(rows: pl.DataFrame, base_ns: int, warnings: list[str]) -> pl.DataFrame:
@@ -81,7 +146,12 @@ def _joined(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
     return spans.drop("call").hstack(calls[spans["call"]])
 
 
-def _classified(calls: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
+def _accelerator(calls: pl.DataFrame) -> str:
+    categories = calls.filter(pl.col("events") > 0)["category"].unique()
+    return str(categories.str.extract("^(mtia|xpu|hpu|privateuse1)_").min() or "gpu").upper()
+
+
+def _classified(calls: pl.DataFrame, accelerator: str, warnings: list[str]) -> pl.DataFrame:
     category = pl.col("category")
     calls = calls.with_columns(kind=pytorch_ops.kind(category, pl.col("op")))
     made = calls.filter(pl.col("events") > 0)
@@ -90,8 +160,6 @@ def _classified(calls: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
         names = ", ".join(unknown["category"].unique().sort().head(5))
         count = units.count(int(unknown["events"].sum()), "event")
         warnings.append(f"set aside {count} of unknown category: {names}")
-    vendors = made["category"].unique().str.extract("^(mtia|xpu|hpu|privateuse1)_").drop_nulls()
-    accelerator = str(vendors.min() or "gpu").upper()
     on_device = ~is_host.fill_null(True)
     return calls.with_columns(
         device=pl.when(on_device)
@@ -100,38 +168,22 @@ def _classified(calls: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
         lane=pl.when(on_device)
         .then("stream " + pl.col("tid").str.strip_prefix("stream "))
         .otherwise(_THREAD_LANE),
-        # The file does not say which thread has which of PyTorch's numbers.
-        thread=pl.lit(1, pl.Int64),
-        forward_thread=(pl.col("forward_thread") > 0).cast(pl.Int64),
     )
 
 
-def _steps(spans: pl.DataFrame, calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The step markers, and the other spans in order, each in the step where it starts."""
-    is_marker = pl.col("op").str.starts_with("ProfilerStep#")
-    number = pl.col("op").str.extract(r"#(\d{1,15})$").cast(pl.Int64)
-    steps = (
-        _joined(_among(spans, calls, is_marker), calls.select("op"))
-        .select("start_ns", end_ns, step=number)
-        .drop_nulls()
-        .sort("start_ns")
-        .unique("step", keep="first", maintain_order=True)
-    )
-    spans = _among(spans, calls, ~is_marker).sort(
-        "start_ns", -pl.col("duration_ns"), maintain_order=True
-    )
+def _in_steps(spans: pl.DataFrame, calls: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
     if steps.is_empty():
-        return steps, spans.with_columns(step=0)
+        return spans.with_columns(step=0)
     following = steps["start_ns"].search_sorted(spans["start_ns"], side="right").cast(pl.Int64)
     # An annotation around whole steps, such as an epoch, belongs to none of them.
     next_end_ns = steps["end_ns"].extend_constant(None, 1).gather(following)
     is_range = (calls["kind"] == "range").gather(spans["call"])
     around = (pl.lit(is_range) & (end_ns >= next_end_ns)).fill_null(False)
     step = steps["step"].gather((following - 1).clip(lower_bound=0))
-    return steps, spans.with_columns(step).filter(~around)
+    return spans.with_columns(step).filter(~around)
 
 
-def _stream_waits(ops: pl.DataFrame) -> pl.DataFrame:
+def stream_waits(ops: pl.DataFrame) -> pl.DataFrame:
     """Control edges for waits on a CUDA event, where the profiler was told to record them."""
     waits = ops.filter(pl.col("wait_on_record") >= 0, pl.col("parent").is_not_null())
     if waits.is_empty():
@@ -168,27 +220,8 @@ def _stream_waits(ops: pl.DataFrame) -> pl.DataFrame:
 
 
 def _memory_tables(
-    memory: pl.DataFrame, ops: pl.DataFrame, steps: pl.DataFrame, warnings: list[str]
+    memory: pl.DataFrame, failures: pl.DataFrame, ops: pl.DataFrame, steps: pl.DataFrame
 ) -> dict[str, pl.DataFrame]:
-    kind = pl.col("device_type").replace_strict(_DEVICE_TYPES, default="DEVICE")
-    memory = memory.drop_nulls("delta_bytes").with_columns(
-        time_ns="start_ns",
-        lane=_THREAD_LANE,
-        device=pl.format("{}:{}", kind, pl.col("device_id").fill_null(0).clip(lower_bound=0)),
-    )
-    spans = ops.select("id", "kind", "lane", "start_ns", "duration_ns")
-    spans = spans.filter(pl.col("kind").is_in(["op", "range"]))
-    inner = intervals.enclosing(memory, spans, ["lane"])
-    memory = memory.with_columns(op_id=pytorch_ops.allocating_ops(ops, inner)).sort(
-        "time_ns", maintain_order=True
-    )
-    failures = memory.filter(name="[OutOfMemory]").with_columns(
-        requested_bytes="delta_bytes", allocator=pytorch_memory.allocator_name(pl.col("device"))
-    )
-    memory = memory.filter(pl.col("name") == "[memory]", pl.col("delta_bytes").abs() < 2**50)
-    if memory["address"].has_nulls():
-        warnings.append("memory events have no addresses, so frees were matched by size")
-        memory = memory.with_columns(address=_stand_in_address())
     allocations, allocators = pytorch_memory.to_buffers(memory, None)
 
     by_node = allocations.with_columns(

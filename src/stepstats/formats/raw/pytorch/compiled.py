@@ -1,36 +1,27 @@
 """The graphs of the torch.compile regions that ran in a step.
 
-They were compiled earlier, perhaps before any recorder existed, so they are found among live
-objects. Dynamo and Inductor both keep their graph as straight-line Python.
+Dynamo and Inductor both keep their graph as straight-line Python.
 """
 
 import ast
-import sys
 from typing import Any
 
 import polars as pl
-import torch
 
 from stepstats.messages import GraphDef, RunMetadata
-from stepstats.recorders.pytorch.census import instances
 from stepstats.trace import intervals
 
 
-def function_graphs(ops: pl.DataFrame) -> list[RunMetadata.FunctionGraphs]:
-    """Per region, Dynamo's graph, and Inductor's forward and backward graphs after its passes."""
+def function_graphs(
+    ops: pl.DataFrame, before: dict[str, str], after: dict[str, str]
+) -> list[RunMetadata.FunctionGraphs]:
+    """Per region, Dynamo's graph, and Inductor's forward and backward graphs after its passes.
+
+    `before` has the source of Dynamo's by region, and `after` that of Inductor's by cache key.
+    """
     region = ops["op"].str.extract(r"^Torch-Compiled Region: (\d+/\d+)")
     if region.is_null().all():
         return []
-    kinds = [torch.fx.GraphModule]
-    if inductor := sys.modules.get("torch._inductor.output_code"):
-        kinds.append(inductor.CompiledFxGraph)
-    before, after = {}, {}
-    for graph in instances(*kinds):
-        if isinstance(graph, torch.fx.GraphModule):
-            before[str(graph.meta.get("dynamo_compile_id"))] = graph.code
-        else:
-            after[graph._fx_graph_cache_key] = graph.inductor_post_grad_graph_str
-
     # A backward graph runs outside its region, but its forward op ran inside.
     region = intervals.inherit(ops["parent"], region)
     region = intervals.inherit(ops["parent"], region.fill_null(region.gather(ops["forward"])))

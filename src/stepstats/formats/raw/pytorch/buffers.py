@@ -47,7 +47,12 @@ def to_tables(
         label=pl.coalesce("label_seen", "label"),
         op_id=node.fill_null(maker),
     )
-    allocations = lifetimes.with_categories(allocations, ops).with_columns(op_id=maker)
+    # The module and line are kept for the later steps that hold it, which lack its op.
+    allocations = lifetimes.with_categories(allocations, ops).with_columns(
+        op_id=maker,
+        module=pl.col("module").fill_null(ops["module"].gather(maker)),
+        line=ops["line"].gather(maker),
+    )
     return allocations, allocators
 
 

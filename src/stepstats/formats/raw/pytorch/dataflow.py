@@ -7,7 +7,7 @@ on the last writer of each buffer that it reads, through whichever view.
 import polars as pl
 
 from stepstats.formats import pytorch_ops
-from stepstats.recorders.pytorch.buffers import located
+from stepstats.formats.raw.pytorch.buffers import located
 from stepstats.trace import dtypes
 from stepstats.trace.schema import end_ns
 

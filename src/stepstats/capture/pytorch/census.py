@@ -1,0 +1,168 @@
+"""The tensors, modules and optimizers that exist when a window opens, and what each is for.
+
+PyTorch's profiler knows nothing of what was allocated before it started, and on the CPU it does
+not even report the frees.
+"""
+
+import time
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from .. import objects
+from ..faults import reraise_the_jobs
+from . import internals
+from .modules import Modules
+
+_Profile = torch.autograd.profiler.profile
+
+
+class Census:
+    """Holds no reference that would keep a tensor alive."""
+
+    def __init__(self) -> None:
+        # Each distinct (device, dtype, *shape), and each distinct (category, label), numbered.
+        self.kinds: dict[Any, int] = {}
+        self.purposes: dict[tuple[str | None, str | None], int] = {}
+        self.devices: dict[torch.device, int] = {}
+        # Four numbers for each storage: device, address, bytes, and whether it has no history.
+        self.held = array("q")
+        # When a storage on the CPU was freed, by its place among those.
+        self.freed_ns: dict[int, int] = {}
+        # Five numbers for each look at a tensor: time, address, kind, purpose, parameter's id.
+        self.sightings = array("q")
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._leaves: list[weakref.ref[torch.Tensor]] = []
+        self._watchers: list[weakref.ref[Any]] = []
+
+        bases = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, _Profile)
+        tensors, others = [], []
+        for item in objects.instances(*bases, internals.LOADER_WITH_WORKERS):
+            (tensors if issubclass(type(item), torch.Tensor) else others).append(item)
+        internals.refuse_other_profilers(_among(others, _Profile))
+        self.has_loader_workers = bool(_among(others, internals.LOADER_WITH_WORKERS))
+        self.modules = Modules(_among(others, torch.nn.Module))
+        self._optimizers.update({id(one): one for one in _among(others, torch.optim.Optimizer)})
+        with internals.plain_tensors():
+            self._count(tensors)
+        self.look_at_state()
+
+    def look_at(self, value: Any, category: str | None = None) -> None:
+        """Note where the tensors in `value` are now."""
+        with internals.plain_tensors():
+            for tensor in _tensors_in(value):
+                self._sight(tensor, category)
+
+    def look_at_gradients(self, leaves: Iterable[torch.Tensor] | None = None) -> None:
+        with internals.plain_tensors():
+            for leaf in _alive(self._leaves) if leaves is None else leaves:
+                if leaf.is_leaf and (gradient := leaf.grad) is not None:
+                    self._sight(gradient, "gradient", "grad", id(leaf))
+
+    def look_at_state(self) -> None:
+        """Note where parameters, buffers, gradients and optimizer state are now."""
+        self._look_at_parameters(self.modules.alive())
+        for optimizer in list(self._optimizers.values()):
+            self._look_at_optimizer(optimizer)
+        self.look_at_gradients()
+
+    def meet_module(self, module: torch.nn.Module) -> None:
+        """For one that was made after the window opened."""
+        new = self.modules.add([module])
+        self._look_at_parameters(new)
+        self._leaves += [weakref.ref(tensor) for tensor in _own_tensors(new)]
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """The gradients may be gone by the end of the step."""
+        self._optimizers[id(optimizer)] = optimizer
+        self.look_at_gradients(_parameters_of(optimizer))
+        # PyTorch's own optimizers keep their state in place. Another may replace it in each step.
+        if not type(optimizer).__module__.startswith("torch.optim"):
+            self._look_at_optimizer(optimizer)
+
+    def stop(self) -> None:
+        self._watchers.clear()
+
+    def _count(self, tensors: list[torch.Tensor]) -> None:
+        leaves = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+        self._leaves = list(map(weakref.ref, leaves))
+        # A gradient has no Python object until someone asks for it.
+        tensors += [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
+        freed_ns, devices, seen = self.freed_ns, self.devices, set()
+
+        @internals.never_compiled
+        def stamp(watcher: Any) -> None:
+            freed_ns[watcher.key] = time.time_ns()
+
+        for tensor in tensors:
+            storage = _storage_of(tensor)
+            # All the views of a storage give the same Python object for it.
+            if storage is None or storage in seen:
+                continue
+            seen.add(storage)
+            if tensor.is_cpu:
+                self._watchers.append(weakref.KeyedRef(storage, stamp, len(seen) - 1))
+            device = devices.setdefault(tensor.device, len(devices))
+            self.held.extend((device, storage.data_ptr(), storage.nbytes(), tensor.is_leaf))
+
+    def _look_at_parameters(self, modules: list[torch.nn.Module]) -> None:
+        with internals.plain_tensors():
+            for tensor in _own_tensors(modules):
+                self._sight(tensor, "parameter", None, id(tensor))
+
+    def _look_at_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        with internals.plain_tensors():
+            for parameter in _parameters_of(optimizer):
+                self._sight(parameter, "parameter", None, id(parameter))
+                state = optimizer.state.get(parameter)
+                for name, value in state.items() if isinstance(state, dict) else ():
+                    for tensor in _tensors_in(value):
+                        self._sight(tensor, "optimizer state", str(name), id(parameter))
+
+    def _sight(
+        self, tensor: torch.Tensor, category: str | None, label: str | None = None, owner: int = 0
+    ) -> None:
+        if (storage := _storage_of(tensor)) is not None:
+            shape = () if tensor.is_nested else tensor.shape
+            kind = self.kinds.setdefault((tensor.device, tensor.dtype, *shape), len(self.kinds))
+            purpose = self.purposes.setdefault((category, label), len(self.purposes))
+            self.sightings.extend((time.time_ns(), storage.data_ptr(), kind, purpose, owner))
+
+
+def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """The memory behind a tensor. None for sparse, fake, meta and wrapper tensors."""
+    if issubclass(type(tensor), internals.FAKE_TENSOR):
+        return None
+    try:
+        storage = tensor.untyped_storage()
+        return storage if storage.data_ptr() else None
+    except RuntimeError as error:
+        reraise_the_jobs(error)
+        return None
+
+
+def _among(found: list[Any], base: type) -> list[Any]:
+    return [item for item in found if issubclass(type(item), base)]
+
+
+def _alive(references: list[weakref.ref[torch.Tensor]]) -> list[torch.Tensor]:
+    return [item for reference in references if (item := reference()) is not None]
+
+
+def _own_tensors(modules: list[torch.nn.Module]) -> list[torch.Tensor]:
+    return [tensor for module in modules for tensor in internals.module_parts(module)[1].values()]
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+
+
+def _tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+    if issubclass(type(value), torch.Tensor):
+        yield value
+    elif depth and issubclass(type(value), dict | list | tuple) and len(value) < 1000:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item, depth - 1)

@@ -1,0 +1,296 @@
+"""One profiler, one census and one tracer over consecutive PyTorch steps."""
+
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import GeneratorType
+from typing import Any
+
+import torch
+
+from .. import frames, objects
+from ..faults import CaptureError, attempt
+from ..patches import Patches
+from ..window import Call, Context, Step, Window
+from . import devices, internals
+from .census import Census
+from .tracer import CALLS_PER_CHECK, Tracer
+
+EXPORT = "kineto.json"
+
+# The profiler keeps every event in memory, so a window has to end somewhere. Between kept steps:
+MAX_STEPS = 100
+MAX_MODULE_CALLS = 50_000
+# Inside a step, which is then lost, such as one that has a whole epoch of validation in it:
+MAX_MODULE_CALLS_IN_A_STEP = 200_000
+MAX_CALLS_IN_A_KEPT_STEP = 50_000_000
+MAX_CALLS_OTHERWISE = 5_000_000
+# In warm-up, once the steps have taken this much CPU, and several times what opening took:
+_WARM_UP_CPU_NS = 500_000_000
+_OPENINGS = 4
+# A lead-in with this many lines and module calls is not worth exporting, if it can be avoided.
+_LARGE_LEAD_IN = 20_000
+
+_SHORTAGE = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc")
+_TOO_LONG = "it ran too much Python or too many modules to hold all its events in memory"
+_MADE_WAY = "another PyTorch profiler started during it, and only one can run"
+
+
+class TorchWindow(Window):
+    BUILDER = "pytorch"
+    WRITES_WARM_UP = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._patches = Patches()
+        self._profiler: internals.Profiler | None = None
+        self._files: dict[str, int] = {}
+        # By thread. The first is the script's.
+        self._tracers: dict[int, Tracer] = {}
+        # Why the window ended inside a step.
+        self._cut_short: str | None = None
+        self._closed = False
+        self._in_step = False
+        self._calls = self._modules_before_step = 0
+        self._untraced_steps: list[int] = []
+        # By step, at its start and its end: the time, then each device's index and counters.
+        self._counters: dict[int, list[Any]] = {}
+
+    def open(self, step: Step, call: Call | None) -> None:
+        started_ns = time.thread_time_ns()
+        internals.check_version()
+        internals.refuse_other_profilers()
+        self._accelerator = devices.in_use()
+        # Kernels cost the job more than host ops do, so they wait until they are needed.
+        self._kernels_of = None
+        if self._accelerator and self._needs_kernels(step.number):
+            self._kernels_of = self._accelerator.name
+            if self.context.one_step:
+                self._accelerator.synchronise()
+        elif step.kept and self.context.one_step:
+            self._kernels_of = devices.available()
+        with objects.collector_paused():
+            self._census = Census()
+            if call:
+                self._census.look_at((call.args, call.kwargs), "input")
+            self._tracer = self._tracer_of_this_thread()
+            self._profiler = internals.Profiler(self._kernels_of, self._make_way)
+            self._profiler.start()
+        if self._accelerator:
+            self._follow_recomputation()
+        self._opened_cpu_ns = time.thread_time_ns()
+        self._opening_cpu_ns = self._opened_cpu_ns - started_ns
+
+    def begin(self, step: Step, call: Call | None) -> None:
+        if self._closed:
+            raise CaptureError(internals.ANOTHER_PROFILER)
+        self._counters[step.number] = [self._read_counters()]
+        self._calls, self._modules_before_step = 0, self._module_calls()
+        self._in_step = True
+        self._tracer.start()
+
+    def run(self, call: Call) -> Any:
+        result = call()
+        consequence = "the shapes of the step's results are not recorded"
+        attempt(lambda: self._census.look_at(result), consequence, self.context.warn)
+        return result
+
+    def end(self, step: Step) -> None:
+        self._in_step, self._calls = False, 0
+        if self._cut_short:
+            self.steps.remove(step)
+            if step.kept:
+                self.context.warn(f"step {step.number} is not recorded: {self._cut_short}")
+            return
+        if not self._tracer.is_in_charge:
+            self._untraced_steps.append(step.number)
+        self._counters[step.number][1:] = [self._read_counters()]
+        if not self._tracer.saw_update and not self.context.one_step:
+            self._census.look_at_gradients()
+
+    def fail(self, step: Step, error: BaseException) -> None:
+        if self._cut_short:
+            step.error = None
+            raise CaptureError(self._cut_short)
+        self._counters[step.number][1:] = [self._read_counters()]
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # On the CPU it is a plain RuntimeError.
+        told = isinstance(error, RuntimeError) and bool(_SHORTAGE.search(str(error)))
+        return told or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+
+    def should_end(self) -> bool:
+        last = self.steps[-1]
+        if self._closed:
+            return True
+        if not self._kernels_of and self._needs_kernels(last.number + 1) and devices.in_use():
+            return True
+        if last.kept:
+            return len(self.steps) > MAX_STEPS or self._module_calls() > MAX_MODULE_CALLS
+        if self.plan.keeps(last.number + 1):
+            # A pause here would drain the GPU's queue, or let a loader's workers get ahead.
+            is_large = len(self._tracer.lines) + len(self._tracer.modules) > 2 * _LARGE_LEAD_IN
+            return is_large and self.is_on_host() and not _has_children()
+        used_ns = time.thread_time_ns() - self._opened_cpu_ns
+        return self.plan.until_oom or used_ns > max(
+            _WARM_UP_CPU_NS, _OPENINGS * self._opening_cpu_ns
+        )
+
+    def is_on_host(self) -> bool:
+        return self._accelerator is None
+
+    def close(self) -> None:
+        if self._closed or self._profiler is None:
+            return
+        was_traced = self._tracer.is_in_charge and not self._untraced_steps
+        self._tracer.stop()
+        self._patches.undo()
+        try:
+            self._census.stop()
+            ranges = torch.autograd.profiler.record_function
+            for one in self._tracer.open_ranges() if was_traced else objects.instances(ranges):
+                internals.close_range(one)
+            self._accelerator = devices.in_use()
+            if self._accelerator and self._kernels_of:
+                self._accelerator.synchronise()
+            with objects.collector_paused():
+                self._census.modules.refresh()
+                self._census.look_at_state()
+        finally:
+            self._profiler.stop()
+        if frames.TRACING_COPIES_VARIABLES:
+            for generator in objects.instances(GeneratorType):
+                if generator.gi_frame and not generator.gi_running:
+                    frames.drop_copy_of_variables(generator.gi_frame)
+        self._closed = True
+
+    def forget(self) -> None:
+        if self._profiler and not self._closed:
+            self._closed = True
+            self._tracer.stop()
+            self._patches.undo()
+            self._census.stop()
+            self._profiler.forget()
+
+    def write(self, folder: Path, steps: list[Step]) -> dict[str, Any]:
+        assert self._profiler is not None
+        self._profiler.export(folder / EXPORT)
+        census = self._census
+        with objects.collector_paused():
+            inputs = self._profiler.tensor_inputs(steps[0].start_ns, census.kinds)
+        columns = {"held": census.held, "sightings": census.sightings, "inputs": inputs}
+        for thread, tracer in self._tracers.items():
+            columns |= {f"lines-{thread}": tracer.lines, f"modules-{thread}": tracer.modules}
+        for name, numbers in columns.items():
+            if numbers is not None:
+                (folder / f"{name}.int64").write_bytes(numbers)
+        graphs = None
+        if self.plan.record_partition_graphs and self._tracer.saw_compiled_code:
+            graphs = internals.describe_graphs(objects.instances(*internals.compiled_graph_types()))
+        return {
+            "accelerator": self._accelerator and devices.device_kind(self._accelerator.name),
+            "devices": [devices.device_name(one.type, one.index) for one in census.devices],
+            "kinds": [
+                (devices.device_name(device.type, device.index), str(dtype), list(map(int, shape)))
+                for device, dtype, *shape in census.kinds
+            ],
+            "purposes": list(census.purposes),
+            "freed_ns": list(census.freed_ns.items()),
+            "modules": census.modules.described(),
+            "files": list(self._files),
+            "threads": list(self._tracers),
+            "untraced_steps": self._untraced_steps,
+            "counters": self._counters,
+            "loader_got_ahead": census.has_loader_workers and self.context.one_step,
+            "graphs": graphs,
+        }
+
+    def devices(self) -> list[dict[str, Any]]:
+        accelerator = self._accelerator
+        return list(map(accelerator.describe, accelerator.indices)) if accelerator else []
+
+    # What the tracer reports.
+
+    def on_error(self, error: BaseException) -> None:
+        if self._is_script_thread() and isinstance(error, RuntimeError | MemoryError):
+            self.context.note_error(error)
+
+    def on_many_calls(self) -> None:
+        self._calls += CALLS_PER_CHECK
+        is_kept = self._in_step and self.steps[-1].kept
+        too_much = self._calls >= (MAX_CALLS_IN_A_KEPT_STEP if is_kept else MAX_CALLS_OTHERWISE)
+        if any(internals.is_compiler(frame.f_code) for frame in frames.stack()):
+            self._calls -= CALLS_PER_CHECK  # Compiling ends by itself, and runs few ops.
+        elif (
+            too_much
+            or self._module_calls() > self._modules_before_step + MAX_MODULE_CALLS_IN_A_STEP
+        ):
+            self._end_early(_TOO_LONG)
+
+    def on_many_lines(self) -> None:
+        # No further event may come, and no further step either.
+        if not self._in_step:
+            self._end_early(_TOO_LONG)
+
+    def _make_way(self) -> None:
+        """Two profilers at once spoil each other's events, and the second to stop raises."""
+        self._end_early(_MADE_WAY)
+
+    def _end_early(self, cause: str) -> None:
+        if not self._is_script_thread() or not devices.can_switch_profiler():
+            return
+        if self._in_step:
+            self._cut_short = cause
+            attempt(self.close, "the profiler did not stop cleanly", self.context.warn)
+        else:
+            self.context.flush()
+
+    def _is_script_thread(self) -> bool:
+        return threading.get_native_id() == self._tracer.thread
+
+    def _needs_kernels(self, step: int) -> bool:
+        return self.plan.keeps(step) or (self.plan.keeps(step + 1) and not self.context.one_step)
+
+    def _module_calls(self) -> int:
+        # Each call is noted as it begins and as it ends, with two numbers.
+        return len(self._tracer.modules) // 4
+
+    def _read_counters(self) -> list[Any]:
+        accelerator = self._accelerator
+        own = [(i, *accelerator.counters(i)) for i in accelerator.indices] if accelerator else []
+        return [time.time_ns(), own]
+
+    def _tracer_of_this_thread(self) -> Tracer:
+        if (thread := threading.get_native_id()) not in self._tracers:
+            self._tracers[thread] = Tracer(self._census, self._files, self)
+        return self._tracers[thread]
+
+    def _follow_recomputation(self) -> None:
+        """On an accelerator, a checkpoint reruns its modules on one of PyTorch's own threads,
+        inside the backward op of some other module. Both kinds do so under `fork_rng`."""
+        original = torch.random.fork_rng
+
+        @contextmanager
+        def traced(*args: Any, **kwargs: Any) -> Iterator[None]:
+            tracer = self._tracer_of_this_thread()
+            with original(*args, **kwargs):
+                tracer.start()
+                try:
+                    yield
+                finally:
+                    tracer.stop()
+
+        @internals.not_compiled_itself
+        def fork_rng(*args: Any, **kwargs: Any) -> Any:
+            reruns = self._patches and internals.is_in_backward() and sys.gettrace() is None
+            return (traced if reruns else original)(*args, **kwargs)
+
+        self._patches.replace(torch.random, "fork_rng", fork_rng)
+
+
+def _has_children() -> bool:
+    return bool(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))

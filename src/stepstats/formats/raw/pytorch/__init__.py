@@ -1,0 +1,1 @@
+"""Building steps from what capture stored of PyTorch."""

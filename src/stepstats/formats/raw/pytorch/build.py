@@ -1,0 +1,218 @@
+"""A PyTorch window's steps: the export, read as anyone's would be, and what capture added to it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import polars as pl
+
+from stepstats.capture.window import Step
+from stepstats.errors import StepstatsError
+from stepstats.formats import pytorch_memory, pytorch_ops
+from stepstats.formats.kineto.read import Export
+from stepstats.formats.raw.pytorch import buffers, compiled, counters, dataflow
+from stepstats.formats.raw.pytorch.observed import Observed
+from stepstats.formats.raw.sidecar import Built, RawWindow
+from stepstats.formats.source import Source
+from stepstats.trace import lifetimes
+from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.schema import Int, end_ns, is_host, is_work
+
+# Of ops that ran between two steps, or in one that raised.
+_NO_STEP = -1
+_NEVER_NS = 2**62
+_SKEW_NS = 1000
+_REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
+_UNIT_BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_PREFETCHED = (
+    "the DataLoader's workers got ahead while the Recorder saved each step, so waiting for input, "
+    "and the step, can be longer than recorded; `stepstats record` makes no such pause"
+)
+_UNTRACED = (
+    "a debugger, a tracer or a signal handler's exception displaced our trace function, so a step "
+    "has no modules or lines"
+)
+_NO_DATAFLOW = "this version of PyTorch does not say which tensors ops read, so there are no edges"
+
+
+def build(window: RawWindow) -> Iterator[Built]:
+    whole = _Whole(window)
+    return map(whole.one_step, window.steps)
+
+
+class _Whole:
+    """All that the window saw. Buffers outlive steps, so they are followed through all of it."""
+
+    def __init__(self, window: RawWindow) -> None:
+        self._window, self._stored = window, window.observed
+        self._observed = observed = Observed(window)
+        export = Export(Source(window.folder / "kineto.json"), self._stored["accelerator"])
+        events = _in_own_step(export.take_events(_bounds(window.watched)), window.watched)
+        self._ops = ops = pytorch_ops.to_ops(self._placed_in_source(events))
+        self._memory, self._failures = export.memory_events(ops)
+        self._allocations, self._allocators = buffers.to_tables(
+            ops, self._memory, observed.held(), observed.sightings, observed.parameters
+        )
+        self._inputs = observed.inputs()
+        self._warnings = export.warnings + [_PREFETCHED] * self._stored["loader_got_ahead"]
+        self._warnings += [_NO_DATAFLOW] * (self._inputs is None)
+
+    def one_step(self, step: Step) -> Built:
+        is_own = self._ops["step"] == step.number
+        # For each of the window's ops, its row in this step.
+        new_id = pl.select(pl.when(is_own).then(is_own.cast(Int).cum_sum() - 1)).to_series()
+        ops = self._ops.filter(is_own)
+        ops = ops.with_columns(*_renumbered(ops, new_id, "id", "parent", "forward"), step=0)
+        if ops.is_empty() and self._window.steps == [step] and not step.error:
+            raise StepstatsError("no PyTorch op ran; for another runtime, pass its own callable")
+        warnings = self._warnings + [_UNTRACED] * (step.number in self._stored["untraced_steps"])
+        tables = self._memory_of(step, new_id, warnings)
+        tables |= self._dataflow_of(step, ops, tables["allocations"])
+        if step.error:
+            tables["failures"] = self._failure_of(step, new_id)
+        bounds = {"start_ns": step.start_ns, "end_ns": _end_ns(step)}
+        steps = pl.DataFrame([bounds | {"previous_end_ns": self._previous_end_ns(step)}])
+        return self._with_graphs(
+            step, make_trace("", warnings, steps=steps, ops=ops, **tables), ops
+        )
+
+    def _placed_in_source(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Add the `module`, `line` and `gap_module` that Python was in."""
+        # Just inside the op, so that a small difference between the two clocks does not matter.
+        inside_ns = pl.col("start_ns") + (pl.col("duration_ns") // 2).clip(upper_bound=_SKEW_NS)
+        # If one stretch of Python fills most of a gap between ops, it covers the gap's middle.
+        idle_since_ns = pl.when(pl.col("kind") == "op").then(end_ns).cum_max().forward_fill()
+        gap_ns = pl.col("start_ns") - idle_since_ns.shift().over("lane", "step")
+        middle_ns = pl.when(gap_ns > 0).then(pl.col("start_ns") - gap_ns // 2)
+        followed = is_host & ~pl.col("step").is_in(self._stored["untraced_steps"])
+
+        def at(time_ns: pl.Expr, changes: pl.DataFrame) -> pl.Series:
+            times = events.select("lane", time_ns=pl.when(followed).then(time_ns).fill_null(0))
+            found = times.with_row_index().sort("time_ns")
+            found = found.join_asof(changes, on="time_ns", by="lane", check_sortedness=False)
+            return found.sort("index")[changes.columns[-1]]
+
+        modules = self._observed.modules()
+        return events.with_columns(
+            line=at(inside_ns, self._observed.lines()),
+            module=at(inside_ns, modules),
+            gap_module=at(middle_ns, modules),
+        )
+
+    def _until_ns(self, step: Step) -> int:
+        """As in an export, a step's memory runs from its start to the next one's."""
+        later = (other.start_ns for other in self._window.watched if other.start_ns > step.start_ns)
+        return _end_ns(step) if step.error else next(later, _NEVER_NS)
+
+    def _memory_of(
+        self, step: Step, new_id: pl.Series, warnings: list[str]
+    ) -> dict[str, pl.DataFrame]:
+        until_ns = self._until_ns(step)
+        allocations = lifetimes.within(self._allocations, step.start_ns, until_ns)
+        # What an earlier step left behind is no longer temporary.
+        is_left = lifetimes.held_before & (pl.col("category") == "temporary")
+        allocations = allocations.with_columns(
+            *_renumbered(allocations, new_id, "op_id", "node"),
+            category=pl.when(is_left).then(pl.lit("input")).otherwise("category"),
+        )
+        events = self._memory.filter(pl.col("time_ns").is_between(step.start_ns, until_ns, "left"))
+        stated = pytorch_memory.counters_of(
+            events.with_columns(_renumbered(events, new_id, "op_id"))
+        )
+        allocators = (
+            self._allocators.select("allocator", "device", "baseline_known")
+            .join(allocations, on="device", how="semi", maintain_order="left")
+            .join(stated, on="device", how="left", maintain_order="left")
+        )
+        readings = self._observed.counters(step.number)
+        warnings += counters.disagreements(allocations, allocators, readings)
+        for device in self._silent_devices(readings):
+            *stand_ins, warning = counters.stand_in(readings.filter(device=device), step.start_ns)
+            allocations, allocators = (
+                pl.concat([rows.filter(pl.col("device") != device), more], how="diagonal_relaxed")
+                for rows, more in zip((allocations, allocators), stand_ins, strict=True)
+            )
+            warnings.append(warning)
+        allocations = allocations.with_columns(id=pl.int_range(pl.len()))
+        return {"allocations": allocations, "allocators": allocators}
+
+    def _silent_devices(self, readings: pl.DataFrame) -> list[str]:
+        """Those that ops worked on, though their allocator reported nothing in the whole window."""
+        used = {*self._ops["device"].unique(), *self._ops["placement"].unique()}
+        if self._inputs is not None:
+            used.update(self._inputs["device"].unique())
+        return sorted(set(readings["device"]) & used - set(self._memory["device"].unique()))
+
+    def _dataflow_of(
+        self, step: Step, ops: pl.DataFrame, allocations: pl.DataFrame
+    ) -> dict[str, pl.DataFrame]:
+        if self._inputs is None:
+            return {}
+        op_ids = ops.filter(pl.col("kind").is_in(["op", "range"])).select("external_id", op_id="id")
+        inputs = self._inputs.join(
+            op_ids.unique("external_id", keep="first"), on="external_id", maintain_order="left"
+        ).sort("op_id", maintain_order=True)
+        sightings = self._observed.sightings.filter(
+            pl.col("time_ns").is_between(step.start_ns, self._until_ns(step))
+        )
+        tensors, edges = dataflow.to_tables(ops, inputs, allocations, sightings)
+        return {"tensors": tensors, "edges": edges}
+
+    def _failure_of(self, step: Step, new_id: pl.Series) -> pl.DataFrame:
+        reported = self._failures.filter(pl.col("time_ns").is_between(step.start_ns, _end_ns(step)))
+        row = reported.with_columns(_renumbered(reported, new_id, "op_id")).tail(1)
+        if row.is_empty():
+            row = pl.DataFrame([_stated_in(step.error or "", self._stored["accelerator"])])
+        allocator = pytorch_memory.allocator_name(pl.col("device"))
+        return row.with_columns(allocator=allocator, message=pl.lit(step.error))
+
+    def _previous_end_ns(self, step: Step) -> int | None:
+        """The lead-in is dropped, but says when the first kept step's turn on the device began."""
+        if not any(one.end_ns and one.number == step.number - 1 for one in self._window.watched):
+            return None
+        earlier = self._ops.filter(is_work, pl.col("step").is_between(0, step.number - 1))
+        reached_ns: int | None = earlier.select(end_ns.max()).item()
+        return reached_ns
+
+    def _with_graphs(self, step: Step, trace: Trace, ops: pl.DataFrame) -> Built:
+        built = Built(step, trace)
+        if (sources := self._stored["graphs"]) and not step.error:
+            with suppress(SyntaxError):  # Inductor prints some graphs as what is not quite Python.
+                built.message.function_graphs.extend(compiled.function_graphs(ops, **sources))
+        return built
+
+
+def _end_ns(step: Step) -> int:
+    return step.end_ns or step.error_ns or step.start_ns
+
+
+def _bounds(watched: list[Step]) -> pl.DataFrame:
+    # A step that never finished has no end that a range could reach past.
+    rows = [
+        (step.start_ns, step.end_ns, step.number if step.end_ns or step.error else _NO_STEP)
+        for step in watched
+    ]
+    columns = dict.fromkeys(("start_ns", "end_ns", "step"), Int)
+    return pl.DataFrame([(0, 0, _NO_STEP), *rows], columns, orient="row")
+
+
+def _in_own_step(events: pl.DataFrame, watched: list[Step]) -> pl.DataFrame:
+    """Take out of its step what began on the host after that had ended."""
+    ends = {step.number: _end_ns(step) for step in watched if step.end_ns or step.error}
+    is_late = is_host & (pl.col("start_ns") > pl.col("step").replace_strict(ends, default=0))
+    return events.with_columns(step=pl.when(is_late).then(_NO_STEP).otherwise("step"))
+
+
+def _renumbered(rows: pl.DataFrame, new_id: pl.Series, *columns: str) -> list[pl.Series]:
+    return [new_id.gather(rows[name]).alias(name) for name in columns]
+
+
+def _stated_in(message: str, accelerator: str | None) -> dict[str, Any]:
+    """What a message says of a request that failed, where the allocator reported no event."""
+    request, index = _REQUEST.search(message), re.search(r"\bGPU (\d+)", message)
+    on_device = accelerator and "out of memory" in message
+    return {
+        "device": f"{accelerator}:{index[1] if index else 0}" if on_device else "CPU:0",
+        "requested_bytes": round(float(request[1]) * _UNIT_BYTES[request[2]]) if request else None,
+    }
