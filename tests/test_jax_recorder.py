@@ -15,7 +15,12 @@ import pytest
 from helpers import ROOT, SHARED, needs_shared, stepstats_process
 
 import stepstats
+from stepstats.capture.jax.observed import Planned, ProgramFacts
 from stepstats.errors import RecordingWarning
+from stepstats.formats.raw.jax import flops as formulas
+from stepstats.formats.raw.jax import timeline
+from stepstats.formats.raw.jax.hlo import Module
+from stepstats.formats.raw.jax.program import Program
 from stepstats.formats.xspace import planes
 
 jax = pytest.importorskip("jax")
@@ -115,11 +120,10 @@ def test_an_op_on_the_thread_pool_lasts_until_its_work_is_done(tmp_path):
 
 
 def test_a_profile_that_stops_before_the_last_marker():
-    from stepstats.recorders.jax import timeline
-    from stepstats.recorders.jax.program import Program
-
     x = jnp.ones((64, 64))
-    program = Program(jax.jit(lambda a, b: jnp.sin(a.T @ b)).lower(x, x).compile())
+    compiled = jax.jit(lambda a, b: jnp.sin(a.T @ b)).lower(x, x).compile()
+    module = compiled.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto()
+    program = Program(ProgramFacts(("CPU:0",), Planned(0, 0, 0, 0)), "", module, b"", b"")
     dot, sine = (program.instructions.filter(op=op)["hlo_op"].item() for op in ("dot", "sine"))
     # The order of a real profile's events. The dot's marker would have come last.
     rows = [
@@ -245,9 +249,6 @@ CONV = "window={size=3x3}, dim_labels=b01f_o01i->b01f"
 )
 def test_library_calls(target, shapes, extra, flops):
     from jaxlib._hlo import hlo_module_from_text
-
-    from stepstats.recorders.jax import flops as formulas
-    from stepstats.recorders.jax.hlo import Module
 
     text = f"""HloModule m
     ENTRY e {{

@@ -13,10 +13,11 @@ import tensorflow as tf
 from helpers import stepstats_process
 
 import stepstats
+from stepstats.capture.tensorflow.common import is_out_of_memory, text_of
 from stepstats.errors import RecordingWarning
 from stepstats.formats import tensorflow_flops
+from stepstats.formats.raw.tensorflow import failure
 from stepstats.formats.runmetadata import read
-from stepstats.recorders.tensorflow import failure
 
 tf1 = tf.compat.v1
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
@@ -274,13 +275,14 @@ def exhausted(text):
 def test_holders_come_from_the_allocator_that_failed():
     gpu = CPU.replace("CPU", "GPU")
     trace = failure.trace_of(
-        exhausted(
+        (
             f"OOM when allocating tensor with shape[3,5] and type half on {gpu} by allocator "
             "GPU_0_bfc\n\t [[{{node b/Conv2D}}]]\n\n"
             f"Current usage from device: {CPU}, allocator: cpu\n  9.00GiB from elsewhere\n\n"
             f"Current usage from device: {gpu}, allocator: GPU_0_bfc\n"
             "  1.50GiB from a/Relu\n  2.5KiB from a/Sum\n  Remaining 7 nodes with 12B\n"
-        )
+        ),
+        {},
     )
     assert trace.failures.select("device", "requested_bytes").row(0) == ("GPU:0", 30)
     assert trace.ops["node"].to_list() == ["b/Conv2D", "a/Relu", "a/Sum"]
@@ -293,11 +295,11 @@ def test_holders_come_from_the_allocator_that_failed():
 
 def test_an_error_with_no_detail_still_gives_a_failure():
     for error in (exhausted("failed to allocate memory"), MemoryError()):
-        assert failure.is_out_of_memory(error)
-        trace = failure.trace_of(error)
+        assert is_out_of_memory(error)
+        trace = failure.trace_of(text_of(error), {})
         assert trace.failures.select("requested_bytes", "op_id").rows() == [(None, None)]
         assert "no holders" in trace.warnings[0]
-    assert not failure.is_out_of_memory(exhausted("/data/x; No space left on device"))
+    assert not is_out_of_memory(exhausted("/data/x; No space left on device"))
 
 
 SCRIPT = """

@@ -35,7 +35,7 @@ class RawWindow:
         # The steps to build, and all that the window saw, warm-up included.
         self.steps = [Step(**step) for step in header["steps"]]
         self.watched = [Step(**step) for step in header["watched"]]
-        self._working_folder: str = header["working_folder"]
+        self.working_folder: str = header["working_folder"]
 
     @cached_property
     def observed(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class RawWindow:
 
     def shortened(self, file: str) -> str:
         """A source file of the job's, as a recording shows it."""
-        return paths.shortened(file, self._working_folder)
+        return paths.shortened(file, self.working_folder)
 
 
 @dataclass

@@ -4,8 +4,8 @@ import json
 import math
 from typing import Any
 
+from stepstats.formats.raw.jax.hlo import Module, arrays
 from stepstats.messages._schema.hlo_pb2 import HloInstruction
-from stepstats.recorders.jax.hlo import Module, arrays
 
 
 def count(module: Module, instruction: HloInstruction) -> int | None:

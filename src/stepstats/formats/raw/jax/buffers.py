@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.recorders.jax.program import COUNTER, Program, Slice, allocator_name
+from stepstats.formats.raw.jax.program import COUNTER, Program, Slice, allocator_name
 from stepstats.trace import lifetimes
 from stepstats.trace.schema import TABLES, end_ns
 
@@ -19,6 +19,8 @@ Row = dict[str, Any]
 
 
 def to_tables(ops: pl.DataFrame, program: Program) -> dict[str, pl.DataFrame]:
+    if not program.has_assignment:
+        return {}
     rows = _Rows()
     for device in program.devices:
         _Replay(program, device, rows).run(ops.filter(device=device))
@@ -42,7 +44,7 @@ def to_tables(ops: pl.DataFrame, program: Program) -> dict[str, pl.DataFrame]:
 
 def allocators(program: Program) -> pl.DataFrame:
     known = {"counter_peak_bytes": program.counter_bytes, "counter": COUNTER}
-    flags = {"baseline_known": True, "inferred": True}
+    flags = {"baseline_known": program.has_assignment, "inferred": True}
     return table("allocators", [{**home(device), **known, **flags} for device in program.devices])
 
 

@@ -2,16 +2,19 @@
 
 import polars as pl
 
+from stepstats.formats.raw.jax.program import Program
 from stepstats.formats.xspace import pool
 from stepstats.formats.xspace.planes import Planes
-from stepstats.recorders.jax.program import Program
 from stepstats.trace.schema import Int, Text, end_ns
 
 _on_host = pl.col("plane").str.starts_with("/host:")
 
 
-def to_ops(planes: Planes, program: Program) -> pl.DataFrame:
-    """In order of start, each with its `instruction` and whether it `wraps` other ops."""
+def to_ops(planes: Planes, program: Program, until_ns: int | None = None) -> pl.DataFrame:
+    """The ops of the program's last call before `until_ns`, or else of its last in the profile.
+
+    They are in order of start, each with its `instruction` and whether it `wraps` other ops.
+    """
     events = planes.with_stats("hlo_op", "hlo_module", "device_ordinal", "run_id").cast(
         {"hlo_op": Text, "hlo_module": Text, "device_ordinal": Int, "run_id": Int}
     )
@@ -20,6 +23,7 @@ def to_ops(planes: Planes, program: Program) -> pl.DataFrame:
     ops = (
         events.filter(
             pl.col("hlo_op").is_not_null(),
+            until_ns is None or pl.col("start_ns") < until_ns,
             pl.col("hlo_module") == program.module.proto.name,
             # An accelerator's other lines repeat this work.
             _on_host if on_cpu else pl.col("line").str.contains("^(Stream #|XLA Ops$)"),

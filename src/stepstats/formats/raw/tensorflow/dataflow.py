@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from stepstats.capture.tensorflow.observed import Dispatch
+from stepstats.formats.raw.tensorflow import kernels
+from stepstats.formats.raw.tensorflow.program import HELD, Program, valid_name
 from stepstats.formats.runmetadata.dtypes import NAMES
 from stepstats.formats.tensorflow_flops import with_flops
-from stepstats.recorders.tensorflow import kernels
-from stepstats.recorders.tensorflow.calls import Dispatch
-from stepstats.recorders.tensorflow.program import HELD, Program, valid_name
 from stepstats.trace import dtypes, intervals, lifetimes, scopes
 from stepstats.trace.schema import Int, Text
 
@@ -227,7 +227,7 @@ def _ops(
     if ran is None:
         ran = pl.DataFrame(schema=kernels.SCHEMA)
     calls = pl.DataFrame(
-        [(i, d.start_ns, d.end_ns, d.function is not None) for i, d in enumerate(dispatches)],
+        [(i, d.start_ns, d.end_ns, d.is_function) for i, d in enumerate(dispatches)],
         schema={"call": Int, "called_ns": Int, "returned_ns": Int, "is_function": pl.Boolean},
         orient="row",
     )

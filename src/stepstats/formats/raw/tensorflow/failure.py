@@ -1,18 +1,16 @@
 """TensorFlow's out-of-memory error as a Trace. A failed step leaves nothing but that text."""
 
 import re
+from collections.abc import Mapping
 from typing import cast
 
 import polars as pl
-import tensorflow as tf
 
 from stepstats.formats.runmetadata import dtypes, lanes
 from stepstats.trace import scopes
 from stepstats.trace.dtypes import size_bytes
 from stepstats.trace.model import Trace, make_trace
 
-# The same error type also stands for a full disk, or too many open files.
-_ABOUT_MEMORY = re.compile(r"OOM when|[Oo]ut of memory|[Ff]ailed to allocate")
 _TENSOR = re.compile(r"OOM when allocating tensor (?:with|of) shape ?\[([\d,]*)\] and type (\w+)")
 _BYTES = re.compile(r"to allocate (\d+) bytes")
 _PLACE = re.compile(r" on (/\S+) by allocator (\S+)")
@@ -24,15 +22,8 @@ _REMAINDER = re.compile(rf"Remaining (?P<count>\d+) nodes with {_SIZE}")
 _UNITS = [None, "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, tf.errors.ResourceExhaustedError):
-        return _ABOUT_MEMORY.search(error.message) is not None
-    return isinstance(error, MemoryError)
-
-
-def trace_of(error: BaseException, graph: tf.Graph | None = None) -> Trace:
-    """The failed request and its holders. `graph`, if given, supplies their op types."""
-    text = getattr(error, "message", None) or str(error)
+def trace_of(text: str, op_types: Mapping[str, str]) -> Trace:
+    """The failed request and its holders. The optimiser's own nodes are not in `op_types`."""
     usages = list(_USAGE.finditer(text))
     place = _PLACE.search(text) or next(iter(usages), None)
     device = lanes.parse(place[1]).device if place else None
@@ -50,7 +41,7 @@ def trace_of(error: BaseException, graph: tf.Graph | None = None) -> Trace:
         buffers.append((None, _rounded_size(rest), f"{rest['count']} smaller holders"))
 
     ops = pl.DataFrame(
-        [(node, _op_type(graph, node)) for node in nodes],
+        [(node, op_types.get(node, "unknown")) for node in nodes],
         schema={"node": pl.String, "op": pl.String},
         orient="row",
     )
@@ -88,10 +79,3 @@ def _request(text: str) -> int | None:
 
 def _rounded_size(match: re.Match[str]) -> int:
     return round(float(match["number"]) * (1 << 10 * _UNITS.index(match["unit"])))
-
-
-def _op_type(graph: tf.Graph | None, node: str) -> str:
-    try:
-        return str(graph.get_operation_by_name(node).type) if graph else "unknown"
-    except (KeyError, ValueError):  # The optimiser makes nodes of its own.
-        return "unknown"

@@ -5,9 +5,9 @@ JAX gives a name such as 'jit(step)/transpose(jvp(layer2))/mlp/dot_general'.
 
 from typing import NamedTuple
 
+from stepstats.formats.raw.jax import flops
+from stepstats.formats.raw.jax.hlo import Module
 from stepstats.messages._schema.hlo_pb2 import HloInstruction, HloOrigin
-from stepstats.recorders.jax import flops
-from stepstats.recorders.jax.hlo import Module
 from stepstats.trace import paths, scopes
 
 _NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
@@ -23,7 +23,7 @@ class Origin(NamedTuple):
     line: str | None
 
 
-def describe(module: Module) -> dict[int, Origin]:
+def describe(module: Module, working_folder: str) -> dict[int, Origin]:
     """By instruction id."""
     instructions = [instruction for instruction, _ in module.with_callers()]
     readers: dict[int, list[HloInstruction]] = {i.id: [] for i in instructions}
@@ -32,7 +32,7 @@ def describe(module: Module) -> dict[int, Origin]:
             readers[id_].append(instruction)
     sources = {i.id: _source(module, i, readers[i.id]) for i in instructions}
     phases = _phases(module, sources, readers)
-    files = [paths.shortened(file) for file in module.proto.frames.file_names]
+    files = [paths.shortened(file, working_folder) for file in module.proto.frames.file_names]
 
     def line(frame_id: int) -> str | None:
         if not frame_id:

@@ -2,12 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from stepstats.capture.tensorflow.observed import Dispatch, Graph, Line, Output, Value
 from stepstats.messages import GraphDef
-from stepstats.recorders.tensorflow.calls import Dispatch, Value
-from stepstats.recorders.tensorflow.optimised import Optimised, Output, is_compiled
 
 Port = tuple[int, int]  # A node, and one of its outputs.
 
@@ -38,21 +37,22 @@ class Node:
 
 
 class Program:
-    def __init__(self, variable_names: Mapping[int, str]) -> None:
+    def __init__(self, variable_names: Mapping[int, str], shortened: Callable[[str], str]) -> None:
+        """`shortened` gives a source file as a recording shows it."""
         self.nodes: list[Node] = []
         # The Einsum nodes, whose FLOPs depend on an attribute.
         self.equations = GraphDef()
         # What the last dispatch returned.
         self.results: list[Port] = []
-        self._variable_names = variable_names
+        self._variable_names, self._shortened = variable_names, shortened
         self._makers: dict[int, Port] = {}
         self._names: Counter[str] = Counter()
 
-    def add(self, call: int, dispatch: Dispatch, graph: Optimised | None) -> None:
+    def add(self, call: int, dispatch: Dispatch, graph: tuple[Graph, GraphDef] | None) -> None:
         """Without a graph, the dispatch is one node."""
         inputs = [self._maker(value) for value in dispatch.inputs]
         if graph:
-            self.results = self._add_graph(call, graph, inputs)
+            self.results = self._add_graph(call, *graph, inputs)
         else:
             self.results = self._add_one(call, dispatch, inputs)
         for value, port in zip(dispatch.outputs, self.results, strict=False):
@@ -96,25 +96,28 @@ class Program:
 
     def _add_one(self, call: int, dispatch: Dispatch, inputs: list[Port]) -> list[Port]:
         op = dispatch.name
-        if dispatch.function:
-            op = "XlaLaunch" if is_compiled(dispatch) else "PartitionedCall"
+        if dispatch.is_function:
+            op = "XlaLaunch" if dispatch.is_compiled else "PartitionedCall"
         name = dispatch.scope + re.sub(r"^__inference_|_\d+$", "", dispatch.name)
         devices = [value.device for value in (*dispatch.outputs, *dispatch.inputs)]
-        node = Node(self._unique(name), op, call, dispatch.name, _device(*devices), dispatch.line)
-        node.inputs = inputs
+        node = Node(self._unique(name), op, call, dispatch.name, _device(*devices))
+        node.line, node.inputs = self._shown(dispatch.line), inputs
         node.outputs = [(v.dtype, None if v.is_handle else v.shape) for v in dispatch.outputs]
         self.nodes.append(node)
-        if equation := dispatch.attrs.get("equation"):
-            self._note_equation(node, equation.encode() if isinstance(equation, str) else equation)
+        if dispatch.equation:
+            self._note_equation(node, dispatch.equation.encode())
         return [(len(self.nodes) - 1, slot) for slot in range(len(node.outputs))]
 
-    def _add_graph(self, call: int, graph: Optimised, arguments: list[Port]) -> list[Port]:
-        definitions = graph.graphs.post_optimization_graph.node
+    def _add_graph(
+        self, call: int, graph: Graph, optimised: GraphDef, arguments: list[Port]
+    ) -> list[Port]:
+        definitions = optimised.node
         rows = {node.name: row for row, node in enumerate(definitions, len(self.nodes))}
         results = {}
         for given in definitions:
             node = Node(self._unique(given.name), given.op, call, given.name, _device(given.device))
-            node.line, node.outputs = graph.lines[given.name], graph.outputs.get(given.name, [])
+            node.line = self._shown(graph.lines.get(given.name))
+            node.outputs = graph.outputs.get(given.name, [])
             for text in given.input:
                 name, _, slot = text.partition(":")
                 if name.startswith("^"):
@@ -131,6 +134,9 @@ class Program:
                 self._note_equation(node, given.attr["equation"].s)
             self.nodes.append(node)
         return [results[index] for index in sorted(results)]
+
+    def _shown(self, line: Line | None) -> str | None:
+        return None if line is None else f"{self._shortened(line[0])}:{line[1]}"
 
     def _note_equation(self, node: Node, equation: bytes) -> None:
         self.equations.node.add(name=node.name, op=node.op).attr["equation"].s = equation

@@ -2,12 +2,11 @@
 
 import polars as pl
 
+from stepstats.capture.tensorflow.observed import MARK
 from stepstats.formats.xspace.planes import Planes
 from stepstats.trace import intervals
 from stepstats.trace.schema import Flag, Int, Text, end_ns
 
-# The event that the recorder puts on the calling thread.
-MARK = "stepstats step"
 # Events that show XLA's compiler at work.
 COMPILING = r"^(?:XlaCompil|CpuCompiler|HloPass)"
 

@@ -1,13 +1,16 @@
 """What is known of a compiled function before it runs: its instructions and its memory plan."""
 
 import re
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import polars as pl
 
+from stepstats.capture.jax.observed import ProgramFacts
+from stepstats.formats.raw.jax import flops, origins
+from stepstats.formats.raw.jax.hlo import Array, Module, arrays, node_name
+from stepstats.messages import RunMetadata
 from stepstats.messages._schema.hlo_pb2 import HloAssignment, HloInstruction
-from stepstats.recorders.jax import flops, origins
-from stepstats.recorders.jax.hlo import Array, Module, arrays, node_name
 from stepstats.trace.schema import TABLES, Int, Text
 
 COUNTER = "XLA's arguments, outputs and temporaries"
@@ -29,19 +32,26 @@ class Argument(NamedTuple):
 
 
 class Program:
-    def __init__(self, compiled: Any) -> None:
-        self.executable = compiled.runtime_executable()
-        self.module = Module(self.executable.hlo_modules()[0].as_serialized_hlo_module_proto())
-        self.origins = origins.describe(self.module)
-        self.devices = [device_name(device) for device in self.executable.local_devices()]
-        self.sizes = sizes = compiled.memory_analysis()
-        self.counter_bytes: int = (
-            sizes.argument_size_in_bytes
-            + sizes.output_size_in_bytes
-            + sizes.temp_size_in_bytes
-            - sizes.alias_size_in_bytes
+    def __init__(
+        self,
+        facts: ProgramFacts,
+        working_folder: str,
+        optimised: bytes,
+        assignment: bytes,
+        original: bytes,
+    ) -> None:
+        """The last two are empty if capture could not get them, or was not asked to."""
+        self.module, self._original = Module(optimised), original
+        self.origins = origins.describe(self.module, working_folder)
+        self.devices, self.planned = facts
+        self.counter_bytes = (
+            self.planned.argument_bytes
+            + self.planned.output_bytes
+            + self.planned.temporary_bytes
+            - self.planned.alias_bytes
         )
-        self.assignment = HloAssignment.FromString(sizes.serialized_buffer_assignment_proto)
+        self.has_assignment = bool(assignment)
+        self.assignment = HloAssignment.FromString(assignment)
         self.blocks = {
             index: block
             for index, block in enumerate(self.assignment.blocks)
@@ -58,6 +68,13 @@ class Program:
         }
         self._given = self.module.given_to_parameters()
         self.instructions = self._instructions()
+
+    @cached_property
+    def graphs(self) -> RunMetadata.FunctionGraphs:
+        before = Module(self._original).graph() if self._original else None
+        return RunMetadata.FunctionGraphs(
+            pre_optimization_graph=before, post_optimization_graph=self.module.graph()
+        )
 
     def outputs(self, instruction: HloInstruction) -> list[tuple[Array, int | None]]:
         """Each array of the result, with the id of its value."""
@@ -97,13 +114,13 @@ class Program:
                 id_ = operands[0]
             else:
                 return None
-        return self._defined[id_, *path]
+        return self._defined[(id_, *path)]
 
     def _instructions(self) -> pl.DataFrame:
         """What each instruction's rows of `ops` have in common, and the ids of its callers."""
         rows = []
         for instruction, callers in self.module.with_callers():
-            inputs = [array for array, _ in self.inputs(instruction)]
+            inputs = [a for i in self.module.operands(instruction) for a in arrays(i.shape)]
             count = flops.count(self.module, instruction) or None
             results = arrays(instruction.shape)[: 1 if instruction.custom_call_target else None]
             moved = sum(array.size_bytes or 0 for array in (*inputs, *results))
@@ -122,10 +139,6 @@ class Program:
         keys = {"instruction": Int, "hlo_op": Text, "callers": pl.List(Int)}
         types = {**TABLES["ops"], **keys}
         return pl.DataFrame(rows, schema={name: types[name] for name in rows[0]})
-
-
-def device_name(device: Any) -> str:
-    return f"{device.platform.upper()}:{device.local_hardware_id or 0}"
 
 
 def allocator_name(device: str) -> str:

@@ -1,24 +1,25 @@
 """What is known of a call that ran out of memory. XLA itself says only how much it asked for."""
 
 import re
-from typing import Any
 
-import jax
-
+from stepstats.capture.jax.observed import Failure
+from stepstats.formats.raw.jax.buffers import allocators, home, table
+from stepstats.formats.raw.jax.hlo import arrays
+from stepstats.formats.raw.jax.program import Program
 from stepstats.messages._schema.hlo_pb2 import HloValue
-from stepstats.recorders.jax.buffers import Row, allocators, home, table
-from stepstats.recorders.jax.hlo import arrays
-from stepstats.recorders.jax.program import Program, device_name
 from stepstats.trace import units
 from stepstats.trace.model import Trace, make_trace
 
 LISTED_TEMPORARIES = 5
 
 
-def to_trace(message: str, program: Program | None, of_the_call: Any) -> Trace:
-    """`program` is None if it could not be compiled. `of_the_call` is its arguments and result."""
-    device = program.devices[0] if program else device_name(jax.local_devices()[0])
-    held = _other_arrays(device, of_the_call if program else ())
+def to_trace(message: str, program: Program | None, failed: Failure) -> Trace:
+    """`program` is None if it could not be compiled."""
+    device = failed.device
+    held = [
+        {**home(device), "bytes": a.size_bytes, "label": f"{a.dtype}{a.shape}, not an argument"}
+        for a in failed.arrays
+    ]
     tables = {}
     if program:
         held += [{**home(device), **each._asdict()} for each in program.arguments().values()]
@@ -40,33 +41,13 @@ def _requested_bytes(message: str) -> int | None:
     return round(float(rounded[1]) * 1024 ** (1 + "KMGT".index(rounded[2]))) if rounded else None
 
 
-def _other_arrays(device: str, of_the_call: Any) -> list[Row]:
-    def buffers(values: Any) -> dict[int, Any]:
-        found = {}
-        for array in values:
-            try:
-                for shard in array.addressable_shards:
-                    if device_name(shard.device) == device:
-                        found[shard.data.unsafe_buffer_pointer()] = shard.data
-            except (AttributeError, RuntimeError):
-                continue  # Not an array, or one with no memory: donated, or the failed result.
-        return found
-
-    passed = buffers(jax.tree.leaves(of_the_call))
-    return [
-        {**home(device), "bytes": a.nbytes, "label": f"{a.dtype}{list(a.shape)}, not an argument"}
-        for address, a in buffers(jax.live_arrays(device.split(":")[0].lower())).items()
-        if address not in passed
-    ]
-
-
 def _plan(program: Program) -> list[str]:
-    sizes = program.sizes
-    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    sizes = program.planned
+    results = sizes.output_bytes - sizes.alias_bytes
     lines = [
         "XLA names no op: it asks for a call's memory before any runs. It planned "
-        f"{units.size(sizes.argument_size_in_bytes)} of arguments, {units.size(results)} of "
-        f"new results and one block of {units.size(sizes.temp_size_in_bytes)} for temporaries"
+        f"{units.size(sizes.argument_bytes)} of arguments, {units.size(results)} of "
+        f"new results and one block of {units.size(sizes.temporary_bytes)} for temporaries"
     ]
     # Values that take turns in one place need it only once.
     largest: dict[tuple[int, int], HloValue] = {}

@@ -1,0 +1,1 @@
+"""Watching jitted JAX functions."""

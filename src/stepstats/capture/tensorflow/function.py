@@ -1,0 +1,191 @@
+"""Watching a tf.function or a Keras step: the real call is timed, and its graph asked for later."""
+
+import tempfile
+import time
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from ..faults import CaptureError, attempt
+from ..window import Call, Context, Step, Window
+from . import common, internals
+from .calls import Called, Calls
+from .observed import MARK, PROFILE_FILE, Dispatch, FunctionStep, Graph
+from .optimised import Optimised, optimised
+
+# A function whose shapes keep changing must not fill the memory with graphs.
+_MOST_CACHED_GRAPHS = 16
+
+
+@dataclass
+class _Watched:
+    is_eager: bool
+    model: "weakref.ref[Any] | None"
+    calls: Calls = field(default_factory=Calls)
+    # By device, the allocator's peak before the step, and after it if it rose.
+    earlier_peak_bytes: dict[str, int] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    error_text: str | None = None
+
+
+class FunctionWindow(Window):
+    """Kept steps share one profile. Warm-up has none, and notes only a call that fails."""
+
+    BUILDER = "function"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # By step number.
+        self._watched: dict[int, _Watched] = {}
+        self._calls: Calls | None = None
+        self._profile_folder: tempfile.TemporaryDirectory[str] | None = None
+        self._is_profiling = False
+        self._profile: bytes | None = None
+
+    def open(self, step: Step, call: Call | None) -> None:
+        if not internals.is_eager_and_synchronous():
+            raise CaptureError("TensorFlow must be executing eagerly, and synchronously")
+        if not self.context.cache.get("tensorflow checked"):
+            internals.check_functions_can_be_watched()
+            self.context.cache["tensorflow checked"] = True
+        if step.kept:
+            self._profile_folder = tempfile.TemporaryDirectory()
+            tf.profiler.experimental.start(self._profile_folder.name)
+            self._is_profiling = True
+            with tf.profiler.experimental.Trace(MARK):
+                pass
+
+    def begin(self, step: Step, call: Call | None) -> None:
+        assert call is not None
+        self._stop_watching()  # The step before may have raised.
+        model = getattr(call.target, "__self__", None)
+        watched = _Watched(_is_eager(call.target), None if model is None else weakref.ref(model))
+        if step.kept:
+            watched.earlier_peak_bytes = _peak_bytes()
+        self._watched[step.number], self._calls = watched, watched.calls
+        self._calls.start(eager_ops=watched.is_eager and step.kept, only_failures=not step.kept)
+
+    def end(self, step: Step) -> None:
+        self._stop_watching()
+        watched = self._watched[step.number]
+        if watched.calls.fault:
+            raise CaptureError(watched.calls.fault)
+        # The peak is the user's to reset. It is this step's only if this step raised it.
+        earlier = watched.earlier_peak_bytes
+        now = _peak_bytes() if earlier else {}
+        watched.peak_bytes = {name: now[name] for name in earlier if now[name] > earlier[name]}
+
+    def fail(self, step: Step, error: BaseException) -> None:
+        self._watched[step.number].error_text = common.text_of(error)
+        self.end(step)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return common.is_out_of_memory(error)
+
+    def is_on_host(self) -> bool:
+        return not self.devices()
+
+    def close(self) -> None:
+        self._stop_watching()
+        if (folder := self._profile_folder) is None:
+            return
+        if self._is_profiling:
+            time.sleep(0.001)  # The executor's threads end their events just after a call returns.
+            self._is_profiling = False
+            tf.profiler.experimental.stop()
+        for file in Path(folder.name).rglob("*.xplane.pb"):
+            self._profile = file.read_bytes()
+        folder.cleanup()
+
+    def forget(self) -> None:
+        self._stop_watching()
+
+    def write(self, folder: Path, steps: list[Step]) -> dict[str, Any]:
+        if self._profile is not None:
+            (folder / PROFILE_FILE).write_bytes(self._profile)
+        graphs = _Graphs(folder, self)
+        described = {s.number: self._describe(self._watched[s.number], graphs) for s in steps}
+        return {"steps": described, "graphs": graphs.written}
+
+    def devices(self) -> list[dict[str, Any]]:
+        calls = [call for each in self._watched.values() for call in each.calls.dispatches]
+        return common.accelerators({v.device for call in calls for v in call.inputs + call.outputs})
+
+    def _stop_watching(self) -> None:
+        if self._calls:
+            self._calls.stop()
+
+    def _describe(self, watched: _Watched, graphs: "_Graphs") -> FunctionStep:
+        calls = watched.calls
+        # Under a traced function, any earlier call gave new variables their first values.
+        first = 0 if watched.is_eager else max(len(calls.dispatches) - 1, 0)
+        dispatches, functions = [], []
+        for position, dispatch in enumerate(calls.dispatches[first:], first):
+            if called := calls.functions.get(position):
+                functions.append(called.function)
+                dispatch = dispatch._replace(graph=graphs.position_of(dispatch, called))
+            dispatches.append(dispatch)
+        model = watched.model() if watched.model else None
+        names: dict[int, str] = {}
+        attempt(
+            lambda: names.update(internals.variable_names(model, functions)),
+            "variables have no names, and all count as parameters",
+            self.warnings.append,
+        )
+        return FunctionStep(dispatches, names, watched.peak_bytes, calls.traced, watched.error_text)
+
+
+class _Graphs:
+    """Writes a graph for each function, and each set of shapes and devices of its arguments."""
+
+    def __init__(self, folder: Path, window: Window) -> None:
+        self.written: list[Graph] = []
+        self._folder, self._window = folder, window
+        self._positions: dict[Any, int | None] = {}
+        self._cache: dict[Any, Optimised] = window.context.cache.setdefault("tensorflow graphs", {})
+
+    def position_of(self, dispatch: Dispatch, called: Called) -> int | None:
+        if dispatch.is_compiled:
+            return None
+        key = (dispatch.name, *((value.shape, value.device) for value in dispatch.inputs))
+        if key not in self._positions:
+            self._positions[key] = None
+            consequence = "a function's ops have times, but no edges, shapes, FLOPs or memory"
+            find = partial(self._find, key, dispatch, called)
+            if attempt(find, consequence, self._window.warnings.append):
+                graph, file = self._cache[key], f"graphs-{len(self.written)}.pb"
+                (self._folder / file).write_bytes(graph.payload)
+                self._window.warnings += graph.warnings
+                self._positions[key] = len(self.written)
+                self.written.append(Graph(file, graph.outputs, graph.lines))
+        return self._positions[key]
+
+    def _find(self, key: Any, dispatch: Dispatch, called: Called) -> None:
+        if key not in self._cache:
+            if len(self._cache) >= _MOST_CACHED_GRAPHS:
+                self._cache.clear()
+            self._cache[key] = optimised(dispatch, called, self._window.plan)
+
+
+def _peak_bytes() -> dict[str, int]:
+    peaks = {}
+    for device in tf.config.list_logical_devices():
+        name = device.name.rpartition("device:")[2]
+        with suppress(ValueError):  # Most CPU allocators keep no count.
+            peaks[name] = tf.config.experimental.get_memory_info(name)["peak"]
+    return peaks
+
+
+def _is_eager(target: Any) -> bool:
+    """Whether the step is anything more than one call of a traced function."""
+    if tf.config.functions_run_eagerly():
+        return True
+    types = tf.types.experimental
+    if isinstance(target, types.PolymorphicFunction | types.ConcreteFunction):
+        return False
+    return not target.__name__.endswith("_on_batch") or bool(target.__self__.run_eagerly)

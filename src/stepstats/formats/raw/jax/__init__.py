@@ -1,0 +1,1 @@
+"""The steps of a jitted JAX function, from their raw files."""

@@ -1,1 +1,0 @@
-"""Recording jitted JAX functions."""
