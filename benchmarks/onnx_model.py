@@ -11,7 +11,7 @@ import polars as pl
 from huggingface_hub import hf_hub_download
 
 import stepstats
-from stepstats.recorders.onnx.model import make_feeds
+from stepstats.recording.onnx_model import make_feeds
 
 MIB = 1 << 20
 

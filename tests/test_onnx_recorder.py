@@ -10,27 +10,18 @@ import onnx
 import onnxruntime
 import polars as pl
 import pytest
-from helpers import stepstats_process
+from helpers import output
+from onnx_models import mlp, model, ones
 
 import stepstats
+from stepstats.capture.plan import Plan
 from stepstats.errors import StepstatsError
 from stepstats.formats.onnx.profile import read_profile
-from stepstats.recorders.onnx.model import make_feeds, record_model
+from stepstats.messages import RunMetadata
+from stepstats.recording.folder import Folder
+from stepstats.recording.onnx_model import make_feeds, record_model
 
 pytestmark = pytest.mark.filterwarnings("error::stepstats.errors.RecordingWarning")
-
-
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)
-
-
-def model(text, names=(), opset=18, **weights):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
-    built = onnx.parser.parse_model(f"{header} g {text}")
-    built.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
-    for node, name in zip(built.graph.node, names, strict=False):
-        node.name = name
-    return built
 
 
 def session_of(built, options=None):
@@ -43,15 +34,8 @@ def record(folder, session, **feeds):
     return stepstats.load(folder / "run"), recorder.run_metadata
 
 
-def mlp():
-    return model(
-        """(float[batch,16] x) => (float[batch,4] y)
-        { h = Gemm(x, w1, b) a = Relu(h) y = MatMul(a, w2) }""",
-        ["/net/fc1/Gemm", "/net/act/Relu", "/net/fc2/Mat Mul:0"],
-        w1=ones(16, 32),
-        b=ones(32),
-        w2=ones(32, 4),
-    )
+def record_file(folder, dims, inputs):
+    record_model(folder / "m.onnx", Folder(folder / "run", True), Plan(), dims, inputs, pytest.fail)
 
 
 def test_an_mlp_has_its_ops_edges_and_lifetimes(tmp_path):
@@ -99,14 +83,14 @@ def test_random_state_advances_as_if_unrecorded():
         { r = Constant<value_float=0.5>() y = Dropout(x, r, training) z = RandomUniformLike(x) }""")
     feeds = {"x": ones(64), "training": np.array(True)}
     script = f"""
-import numpy as np, onnxruntime, stepstats, sys
+import numpy as np, onnxruntime, sys
 onnxruntime.set_seed(1)
 session = onnxruntime.InferenceSession({built.SerializeToString()!r})
 feeds = {{"x": np.ones(64, "f"), "training": np.array(True)}}
-recorder = stepstats.Recorder()
+recorder = __import__("stepstats").Recorder() if sys.argv[1:] else None
 for _ in range(3):
-    print(recorder.run(session.run, None, feeds) if sys.argv[1:] else session.run(None, feeds))
-assert bool(recorder.run_metadata) == bool(sys.argv[1:])
+    print(recorder.run(session.run, None, feeds) if recorder else session.run(None, feeds))
+assert not recorder or recorder.run_metadata
 """
     assert 0 in session_of(built).run(None, feeds)[0]
     plain, recorded = (
@@ -224,10 +208,12 @@ def test_minilm(tmp_path):
         path = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    recorder = stepstats.Recorder(tmp_path / "run")
-    record_model(tmp_path / path, recorder, 1, {"batch_size": 2, "sequence_length": 16}, None)
-    trace = stepstats.load(tmp_path / "run")
-    graph = recorder.run_metadata.function_graphs[0].post_optimization_graph
+    (tmp_path / "m.onnx").symlink_to(path)
+    sizes = ["--dim", "batch_size=2", "--dim", "sequence_length=16"]
+    output("record", "-o", tmp_path / "run", "--steps", 1, *sizes, tmp_path / "m.onnx")
+    (file,) = (tmp_path / "run").iterdir()
+    trace = stepstats.load(file)
+    graph = RunMetadata.FromString(file.read_bytes()).function_graphs[0].post_optimization_graph
     joined = trace.ops.filter(pl.col("node").is_in([node.name for node in graph.node]))
     assert joined["self_ns"].sum() >= 0.95 * trace.ops["self_ns"].sum()
     per_token = 4 * 384 * 384 + 2 * 384 * 1536 + 2 * 16 * 384
@@ -269,52 +255,43 @@ def test_bad_inputs_are_refused(tmp_path, dims, arrays, complaint):
     elif arrays:
         np.savez(inputs, **arrays)
     with pytest.raises(StepstatsError, match=complaint):
-        record_model(tmp_path / "m.onnx", stepstats.Recorder(), 1, dims, inputs)
+        record_file(tmp_path, dims, inputs)
 
 
 def test_a_damaged_model_and_a_missing_extra_are_refused(tmp_path, monkeypatch):
     (tmp_path / "m.onnx").write_bytes(mlp().SerializeToString()[:500])
     with pytest.raises(StepstatsError, match="cannot load it"):
-        record_model(tmp_path / "m.onnx", stepstats.Recorder(), 1, {}, None)
+        record_file(tmp_path, {}, None)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(StepstatsError, match=r"stepstats\[onnx\]"):
-        record_model(tmp_path / "m.onnx", stepstats.Recorder(), 1, {}, None)
-
-
-def test_a_script_is_recorded_unchanged(tmp_path):
-    onnx.save(mlp(), tmp_path / "m.onnx")
-    (tmp_path / "serve.py").write_text("""
-import numpy as np, onnxruntime
-session = onnxruntime.InferenceSession("m.onnx")
-for batch in range(1, 5):
-    session.run(None, input_feed={"x": np.ones((batch, 16), "f")})
-assert not hasattr(onnxruntime.InferenceSession.run, "__wrapped__")
-""")
-    flags = ["-o", "run", "--skip", 1, "--steps", 2]
-    done = stepstats_process("record", *flags, "serve.py", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    products = stepstats.load(tmp_path / "run").ops.filter(op="MatMul")
-    assert products.select("step", "flops").rows() == [(1, 2 * 256), (2, 3 * 256)]
+        record_file(tmp_path, {}, None)
 
 
 CAPPED = """
-import resource, numpy as np, onnxruntime, stepstats
-session = onnxruntime.InferenceSession("m.onnx")
-recorder = stepstats.Recorder("run", skip=1)
-stepstats.Recorder().run(session.run, None, {"x": np.ones(1, "f"), "n": np.array([1])})
-used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + (1000 << 20), resource.RLIM_INFINITY))
-%s
-try:
-    recorder.run(session.run, None, {"x": np.ones(1, "f"), "n": np.array([1 << 26])})
-except Exception as error:
-    print(type(error).__module__, *error.__notes__)
+import os, resource, shutil, numpy as np, onnxruntime, stepstats
+for case in ("soft limit", "no model", "hard limit"):
+    resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+    session = onnxruntime.InferenceSession(shutil.copy("m.onnx", "copy.onnx"))
+    recorder = stepstats.Recorder(case, skip=1)
+    stepstats.Recorder().run(session.run, None, {"x": np.ones(1, "f"), "n": np.array([1])})
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    limit = used + (1000 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit if "hard" in case else -1))
+    if case == "no model":
+        os.remove("copy.onnx")
+    try:
+        recorder.run(session.run, None, {"x": np.ones(1, "f"), "n": np.array([1 << 26])})
+    except Exception as error:
+        print(type(error).__module__, *error.__notes__, file=open(f"{case}.txt", "w"), flush=True)
 peak_kib = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 assert peak_kib < 1 << 20, "the twin went over the limit"
 """
 
 
-def run_out_of_memory(folder, before=""):
+@pytest.fixture(scope="module")
+def ran_out(tmp_path_factory):
+    """A folder with the recording and the note of each case."""
+    folder = tmp_path_factory.mktemp("capped")
     built = model(
         """(float[1] x, int64[1] n) => (float[m] y)
         { a = Expand(x, n) b = Neg(a) y = Concat<axis=0>(a, b, a, b) }""",
@@ -322,29 +299,28 @@ def run_out_of_memory(folder, before=""):
     )
     onnx.save(built, folder / "m.onnx")
     # Room for a and b once, but not in the user's session and in the twin.
-    command = [sys.executable, "-c", CAPPED % before]
+    command = [sys.executable, "-c", CAPPED]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and done.stdout.startswith("onnxruntime"), done.stderr
-    assert "Current usage from device" in done.stdout
-    trace = stepstats.load(folder / "run")
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def failure_in(folder, case):
+    note = (folder / f"{case}.txt").read_text()
+    assert note.startswith("onnxruntime") and "Current usage from device" in note
+    trace = stepstats.load(folder / case)
     ((requested_bytes, op_id),) = trace.failures.select("requested_bytes", "op_id").rows()
     assert (requested_bytes, trace.ops["node"][op_id]) == (1 << 30, "join/Concat")
-    return trace, dict(
-        trace.allocations.filter(pl.col("free_ns").is_null())["label", "bytes"].rows()
-    )
+    return trace
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
 class TestOutOfMemory:
-    @pytest.mark.parametrize(
-        "before",
-        ["", "resource.setrlimit(resource.RLIMIT_AS, (used + (1000 << 20),) * 2)"],
-        ids=["soft limit", "hard limit"],
-    )
-    def test_the_holders_are_named(self, tmp_path, before):
-        _, holders = run_out_of_memory(tmp_path, before)
-        assert holders == {"x": 4, "n": 8, "a": 1 << 28, "b": 1 << 28}
+    @pytest.mark.parametrize("case", ["soft limit", "hard limit"])
+    def test_the_holders_are_named(self, ran_out, case):
+        held = failure_in(ran_out, case).allocations.filter(pl.col("free_ns").is_null())
+        assert dict(held["label", "bytes"].rows()) == {"x": 4, "n": 8, "a": 1 << 28, "b": 1 << 28}
 
-    def test_without_a_twin_the_report_says_what_it_knows(self, tmp_path):
-        trace, _ = run_out_of_memory(tmp_path, "import os; os.remove('m.onnx')")
+    def test_without_a_twin_the_report_says_what_it_knows(self, ran_out):
+        trace = failure_in(ran_out, "no model")
         assert any("did not reach the failure" in warning for warning in trace.warnings)

@@ -1,41 +1,85 @@
 """`stepstats record model.onnx`: running a model with no script."""
 
 import re
+import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stepstats.capture import identity, raw
+from stepstats.capture.patches import Patches
+from stepstats.capture.plan import Plan
+from stepstats.capture.steps import Steps
+from stepstats.capture.window import Call, Step, Window
 from stepstats.errors import StepstatsError
 from stepstats.formats.onnx.tensors import dtype_of_name
+from stepstats.recording.folder import Folder
 
-if TYPE_CHECKING:
-    from stepstats.recording.recorder import Recorder
-
-_FATAL_ONLY = 4
 # Below the size of any real vocabulary, and enough not to read one row over and over.
 _TOKEN_IDS = 100
 
 
+class Outcome(NamedTuple):
+    # The id that the raw files carry.
+    launch: str
+    # The runtime's message, if a step ran out of memory.
+    error: str | None
+
+
 def record_model(
-    path: Path, recorder: "Recorder", runs: int, dims: dict[str, int], inputs: Path | None
-) -> None:
-    """Run the model `runs` times. Inputs that are not in the file are made from its signature."""
+    path: Path,
+    folder: Folder,
+    plan: Plan,
+    dims: dict[str, int],
+    inputs: Path | None,
+    warn: Callable[[str], None],
+) -> Outcome:
+    """Run the model, and leave raw files in `folder` as a job does.
+
+    Inputs that are not in the file are made from the model's signature.
+    """
     given = _read_arrays(inputs) if inputs else {}
-    session = _open(path)
-    feeds = make_feeds(session, dims, given)
-    for _ in range(runs):
+    try:
+        import onnxruntime  # noqa: F401
+    except ImportError:
+        raise StepstatsError("recording a model needs: pip install 'stepstats[onnx]'") from None
+    from stepstats.capture.onnx import boundaries, profiles
+    from stepstats.capture.onnx.window import OnnxWindow
+
+    launch = identity.new_id()
+    run = identity.describe_process(folder.launched_ns)
+    run |= {"script": path.name, "unit": boundaries.UNIT, "launch": launch}
+    failed: list[Step] = []
+
+    def save(window: Window, kept: list[Step], _: BaseException | None) -> None:
+        raw.write(folder.path, window, kept, run, identity.stated_place())
+        failed.extend(step for step in kept if step.error)
+
+    steps, patches = Steps(plan, save, warn, one_step=False), Patches()
+    with ExitStack() as cleanup:
+        scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stepstats-"))
+        cleanup.callback(patches.undo)
+        cleanup.callback(steps.close)
+        profiles.install(patches, Path(scratch), warn, lambda: True)
+        session = _open(path)
+        feeds = make_feeds(session, dims, given)
         try:
-            recorder.run(session.run, None, feeds)
+            for _ in range(plan.skip + (plan.steps or 1)):
+                steps.run(lambda: OnnxWindow, Call(session.run, (None, feeds), {}))
         except Exception as error:
-            # A note is the out-of-memory report, which the user must see whole.
-            if hasattr(error, "__notes__") or not _is_from_runtime(error):
+            if failed:
+                return Outcome(launch, failed[0].error)
+            if not _is_from_runtime(error):
                 raise
             made = "" if feeds.keys() <= given.keys() else "; pass real ones with --inputs FILE.npz"
             raise StepstatsError(f"{path} failed on its inputs: {_reason(error)}{made}") from None
+    return Outcome(launch, None)
 
 
 def make_feeds(
@@ -79,18 +123,18 @@ def make_feeds(
 
 
 def _open(path: Path) -> Any:
-    try:
-        import onnxruntime
-    except ImportError:
-        raise StepstatsError("recording a model needs: pip install 'stepstats[onnx]'") from None
+    import onnxruntime
+
+    from stepstats.capture.onnx.options import FATAL_ONLY
+
     if not path.is_file():
         raise StepstatsError(f"{path}: no such model")
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY  # Errors come as exceptions too.
+    options.log_severity_level = FATAL_ONLY  # Errors come as exceptions too.
     # Azure's provider calls a remote service, and runs nothing here.
     providers = [p for p in onnxruntime.get_available_providers() if p != "AzureExecutionProvider"]
     try:
-        return onnxruntime.InferenceSession(path, options, providers)
+        return onnxruntime.InferenceSession(str(path), options, providers)
     except Exception as error:
         raise StepstatsError(f"{path}: ONNX Runtime cannot load it: {_reason(error)}") from None
 

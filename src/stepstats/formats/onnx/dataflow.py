@@ -1,5 +1,6 @@
 """Follows a run through its graph: who read which value, and how long each buffer lasted."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -44,12 +45,17 @@ class Dataflow:
         self._buffers: list[dict[str, Any]] = []
         # Buffers that last longer than their readers: until a time, or with None for good.
         self._kept_until: dict[int | None, int | None] = {}
-        self._nodes: dict[tuple[Node | None, str], Node] = {}
+        # By the node that it runs under, and its name. Two branches of an If can share a name.
+        self._nodes: dict[tuple[Node | None, str], list[Node]] = defaultdict(list)
+        self._names_under: dict[int | None, set[str]] = defaultdict(set)
+        for execution in executions:
+            self._names_under[execution.parent].add(execution.name)
         if graph:
             self._hold(graph, feeds)
-            self._nodes = {(None, node.name): node for node in graph.nodes}
+            self._nodes |= {(None, node.name): [node] for node in graph.nodes}
             for owner in graph.all_nodes():
-                self._nodes |= {(owner, n.name): n for body in owner.bodies for n in body.nodes}
+                for node in (node for body in owner.bodies for node in body.nodes):
+                    self._nodes[owner, node.name].append(node)
         for row, execution in enumerate(executions):
             self._follow(row, execution)
 
@@ -112,7 +118,11 @@ class Dataflow:
 
     def _follow(self, row: int, execution: Execution) -> None:
         parent = None if execution.parent is None else self._executions[execution.parent]
-        node = self._nodes.get((parent.node if parent else None, execution.name))
+        named = self._nodes.get((parent.node if parent else None, execution.name), [])
+        if len(named) > 1:
+            ran = self._names_under[execution.parent]
+            named = [one for one in named if {node.name for node in one.graph.nodes} == ran]
+        node = named[0] if len(named) == 1 else None
         if node is None or node.op != execution.op:
             self.complete = False
             execution.inputs = list(execution.listed_inputs)

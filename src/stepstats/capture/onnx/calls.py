@@ -1,0 +1,65 @@
+"""The parts of a call of InferenceSession.run."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ..faults import CaptureError
+from ..window import Call
+
+# Enough for token ids, sizes and flags, whose values decide what a model does.
+_MAX_COPIED_BYTES = 1 << 20
+
+
+def session_of(call: Call) -> Any:
+    return call.target.__self__  # type: ignore[attr-defined]
+
+
+def feeds_of(call: Call) -> Mapping[str, Any]:
+    for feeds in (*call.args[1:2], *call.kwargs.values()):
+        if isinstance(feeds, Mapping):
+            return feeds
+    return {}
+
+
+def feed_types(call: Call) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The type and shape of each feed that is an array."""
+    return {
+        name: (value.dtype.name, value.shape)
+        for name, value in feeds_of(call).items()
+        if isinstance(value, sys.modules["numpy"].ndarray)
+    }
+
+
+def device_ids(session: Any) -> dict[str, int]:
+    """By execution provider."""
+    given = session.get_provider_options()
+    return {name: int(given.get(name, {}).get("device_id", 0)) for name in session.get_providers()}
+
+
+def is_gpu(provider: str) -> bool:
+    return provider in ("CUDAExecutionProvider", "ROCMExecutionProvider")
+
+
+class Remembered:
+    """A call's arguments, without keeping any array of the job's alive."""
+
+    def __init__(self, call: Call) -> None:
+        self._numpy = sys.modules["numpy"]
+        self._outputs = list((call.args[0] if call.args else call.kwargs["output_names"]) or ())
+        feeds = feeds_of(call)
+        arrays = {name: one for name, one in feeds.items() if isinstance(one, self._numpy.ndarray)}
+        self._has_only_arrays = len(arrays) == len(feeds)
+        self._small = {
+            n: one.copy() for n, one in arrays.items() if one.nbytes <= _MAX_COPIED_BYTES
+        }
+        # These come back as zeros.
+        self.large = {
+            n: (one.shape, one.dtype) for n, one in arrays.items() if n not in self._small
+        }
+
+    def arguments(self) -> tuple[list[str], dict[str, Any]]:
+        if not self._has_only_arrays:
+            raise CaptureError("it was not profiled, and only a run on arrays can be repeated")
+        zeros = {name: self._numpy.zeros(*form) for name, form in self.large.items()}
+        return self._outputs, self._small | zeros

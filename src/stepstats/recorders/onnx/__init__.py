@@ -1,1 +1,0 @@
-"""Recording ONNX Runtime."""
