@@ -6,6 +6,7 @@ import polars as pl
 
 from stepstats.errors import StepstatsError
 from stepstats.formats import columns, wire
+from stepstats.formats.runmetadata import long_names
 from stepstats.formats.runmetadata.encodings import DETAILS_FIELD
 from stepstats.messages._schema.details_pb2 import Details
 from stepstats.trace.model import Trace, tables_of
@@ -36,7 +37,7 @@ def encode(trace: Trace, record_of_op: pl.Series) -> bytes:
             "warnings": pl.Series([list(trace.warnings)], dtype=pl.List(pl.String)),
             **{
                 name: rows.select(_stored(name)).to_struct().implode()
-                for name, rows in tables.items()
+                for name, rows in long_names.abbreviated(tables).items()
             },
         }
     )
@@ -72,7 +73,7 @@ class Stored:
         tables["tensors"] = tables["tensors"].with_columns(
             shape=pl.when(~pl.col("shape_unknown")).then("shape")
         )
-        return tables
+        return long_names.restored(tables, self._table("long_names"))
 
     def _table(self, name: str) -> pl.DataFrame:
         rows = columns.flatten(self._row.select(name), name)

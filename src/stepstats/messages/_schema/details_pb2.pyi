@@ -476,6 +476,32 @@ class Details(_message.Message):
         def WhichOneof(self, oneof_group: _WhichOneofArgType__time_ns) -> _WhichOneofReturnType__time_ns | None: ...
 
     @_typing.final
+    class LongName(_message.Message):
+        """A long `module`, `gap_module` or `label`. Rows hold its abbreviation in its place."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ABBREVIATION_FIELD_NUMBER: _builtins.int
+        SHARED_CHARACTERS_FIELD_NUMBER: _builtins.int
+        REST_FIELD_NUMBER: _builtins.int
+        abbreviation: _builtins.str
+        shared_characters: _builtins.int
+        """The name is this many characters from the start of the one before it, and then `rest`."""
+        rest: _builtins.str
+        def __init__(
+            self,
+            *,
+            abbreviation: _builtins.str = ...,
+            shared_characters: _builtins.int = ...,
+            rest: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["abbreviation", b"abbreviation", "rest", b"rest", "shared_characters", b"shared_characters"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Run(_message.Message):
         """The process that recorded the file. It holds no arguments and no environment variables."""
 
@@ -590,6 +616,7 @@ class Details(_message.Message):
     ALLOCATORS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
+    LONG_NAMES_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     rank: _builtins.int
     has_tables: _builtins.bool
@@ -614,6 +641,8 @@ class Details(_message.Message):
     def run(self) -> Global___Details.Run:
         """Written last, as a Details of its own, so that it can be read without the rest."""
 
+    @_builtins.property
+    def long_names(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.LongName]: ...
     def __init__(
         self,
         *,
@@ -629,10 +658,11 @@ class Details(_message.Message):
         allocators: _abc.Iterable[Global___Details.Allocator] | None = ...,
         failures: _abc.Iterable[Global___Details.Failure] | None = ...,
         run: Global___Details.Run | None = ...,
+        long_names: _abc.Iterable[Global___Details.LongName] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "allocators", b"allocators", "edges", b"edges", "failures", b"failures", "format_version", b"format_version", "has_tables", b"has_tables", "ops", b"ops", "rank", b"rank", "run", b"run", "steps", b"steps", "tensors", b"tensors", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "allocators", b"allocators", "edges", b"edges", "failures", b"failures", "format_version", b"format_version", "has_tables", b"has_tables", "long_names", b"long_names", "ops", b"ops", "rank", b"rank", "run", b"run", "steps", b"steps", "tensors", b"tensors", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
