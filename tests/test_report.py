@@ -1,10 +1,12 @@
 """The report, driven as a person would drive it."""
 
+import dataclasses
 import os
 import re
 
 import polars as pl
 import pytest
+import queued_loop
 import torch
 import torch_models
 from browser import CHROMIUM, chromium, opened
@@ -204,6 +206,19 @@ def test_a_failure_and_thinning_are_shown(browser, tmp_path, monkeypatch):
         expect(page.locator("#thinned")).to_contain_text("only the 3 longest ops")
         go(page, "Modules")
         expect(page.locator(".missing")).to_contain_text("stepstats record")
+
+
+def test_without_kernels_the_report_does_not_say_that_nothing_stands_out(browser, tmp_path):
+    whole = queued_loop.loop(40, 10)
+    copies = whole.ops.with_columns(pl.col("kind").replace("kernel", "copy"))
+    stepstats.report(whole, tmp_path / "whole.html")
+    stepstats.report(dataclasses.replace(whole, ops=copies), tmp_path / "blind.html")
+    with opened(browser, tmp_path / "whole.html") as page:
+        expect(page.locator(".figures")).to_contain_text(re.compile(r"80\.0 ms.*GPU:0 busy\s*100%"))
+        expect(page.get_by_text("Nothing stands out")).to_have_count(1)
+    with opened(browser, tmp_path / "blind.html") as page:
+        expect(page.get_by_text("the times are the host's")).to_have_count(1)
+        expect(page.get_by_text("Nothing stands out")).to_have_count(0)
 
 
 def test_a_report_is_not_overwritten(run):

@@ -11,7 +11,7 @@ export interface Report {
   job: Maybe<Job>;
   diff: Maybe<Changes>;
   thinned: string[];
-  missing: { memory: string; modules: string };
+  missing: { memory: string; modules: string; kernels: string[] };
 }
 
 /** Several ranks. Each list by step follows `steps`. */
@@ -35,8 +35,9 @@ export interface Summary {
   steps: number;
   ranks: number;
   ops: number;
-  elapsed_ns: Maybe<number>;
+  step_ns: Maybe<number>;
   devices: Device[];
+  kernels_missing: boolean;
   time_on: string;
   time_ns: number;
   phases: Cost[];
@@ -51,6 +52,7 @@ export interface Device {
   name: string;
   rank: number;
   busy_ns: number;
+  busy_share: Maybe<number>;
   compute_ns: Maybe<number>;
   copy_ns: Maybe<number>;
   communication_ns: Maybe<number>;

@@ -12,19 +12,20 @@ export function Overview(props: ViewProps) {
   const { report, select } = props;
   const { summary } = report;
   const peak = summary.peaks.find((peak) => !peak.device.includes("CPU:")) ?? summary.peaks[0];
-  const busiest = summary.devices[0];
+  const busiest = summary.devices.find((device) => device.busy_share !== null);
   const accelerators = summary.devices.filter((device) => device.idle_causes_ns);
+  const warnings = summary.warnings.filter((text) => !report.missing.kernels.includes(text));
   return (
     <>
       <div class="figures">
         <Figure
-          label="Step time"
-          value={duration(summary.elapsed_ns === null ? null : summary.elapsed_ns / summary.steps)}
+          label={summary.kernels_missing ? "Step time on the host" : "Step time"}
+          value={duration(summary.step_ns)}
           note={
-            summary.elapsed_ns === null
+            summary.step_ns === null
               ? "not in this trace"
               : summary.steps > 1
-                ? `mean of ${count(summary.steps)} steps`
+                ? `median of ${count(summary.steps)} steps`
                 : "one step"
           }
         />
@@ -36,7 +37,7 @@ export function Overview(props: ViewProps) {
         />
         <Figure
           label={`${busiest?.name ?? "Device"} busy`}
-          value={busiest && summary.elapsed_ns ? share(busiest.busy_ns, summary.elapsed_ns) : "–"}
+          value={busiest ? share(busiest.busy_share ?? 0, 1) : "–"}
           note={busiest ? "of the step" : "not in this trace"}
         />
         <Figure
@@ -46,6 +47,11 @@ export function Overview(props: ViewProps) {
         />
       </div>
 
+      {summary.kernels_missing && (
+        <Card title="Kernels are missing">
+          <p>{sentence(report.missing.kernels[0])}</p>
+        </Card>
+      )}
       {report.failures.map((text) => (
         <Card key={text} title="A step ran out of memory">
           <pre>{text}</pre>
@@ -57,7 +63,9 @@ export function Overview(props: ViewProps) {
         hint={
           summary.findings.length
             ? "Most valuable first. Savings are estimates."
-            : "Nothing stands out in this trace."
+            : summary.kernels_missing
+              ? "Time cannot be judged without the kernels, and there is no finding about memory."
+              : "Nothing stands out in this trace."
         }
       >
         {summary.findings.map((finding, index) => (
@@ -148,10 +156,10 @@ export function Overview(props: ViewProps) {
           {accelerators.length > 8 && <p class="hint">The first 8 of {accelerators.length}.</p>}
         </Card>
       )}
-      {summary.warnings.length > 0 && (
+      {warnings.length > 0 && (
         <Card title="Warnings">
           <ul>
-            {summary.warnings.map((warning) => (
+            {warnings.map((warning) => (
               <li key={warning}>{sentence(warning)}</li>
             ))}
           </ul>

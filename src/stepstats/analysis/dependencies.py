@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from stepstats.analysis.devices import op_spans
+from stepstats.analysis import step_times
+from stepstats.analysis.step_clock import StepClock
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints
@@ -25,7 +26,7 @@ MAX_HANDOVER_NS = 100_000
 class Graph:
     """Moments are numbered in order of time, so every link leads to a higher number.
 
-    Moment 0 is the beginning. Times count from it, and leave out the time between steps.
+    Moment 0 is the beginning. Times count from it, and are on a `StepClock`.
     """
 
     ops: pl.DataFrame
@@ -44,19 +45,38 @@ class Graph:
     owner: Ints
     # Whether the lag is a wait for an executor or a stream to start the op.
     is_handover: np.ndarray
+    # Until when an accelerator ran work from before the first step. That time is no step's.
+    behind_ns: int
+    # The time before which each moment cannot come, because of that work.
+    earliest_ns: Ints
     warnings: list[str]
+
+    @property
+    def length_ns(self) -> int:
+        return int(self.time_ns[-1]) - self.behind_ns
 
     def replay(self, speedups: np.ndarray) -> int:
         """The length of the whole, with each op's own time divided by its speedup."""
+        times_ns = self._replayed_times(speedups)
+        length_ns = int(times_ns.max()) - self.behind_ns
+        if not self.behind_ns:
+            return length_ns
+        # A quicker accelerator catches up with its host only once. In a long run, the steps take
+        # at least the host's time, less any in which it waited for the work from before them.
+        host_ends = self.end[self.ops.select(is_host).to_series().to_numpy()]
+        waited_ns = max(self.time_ns[host_ends].max(initial=0) - self.length_ns, 0)
+        return max(length_ns, int(times_ns[host_ends].max(initial=0) - waited_ns))
+
+    def _replayed_times(self, speedups: np.ndarray) -> Ints:
         lag_ns = np.where(self.is_handover, self.lag_ns.clip(max=MAX_HANDOVER_NS), self.lag_ns)
         lag_ns = np.rint(lag_ns / np.append(speedups, 1)[self.owner]).astype(np.int64)
-        times = [0] * len(lag_ns)
+        times = self.earliest_ns.tolist()
         # Each time needs those before it, so this cannot be done by columns.
         links = (self.sources.tolist(), self.targets.tolist(), lag_ns[self.targets].tolist())
         for source, target, lag in zip(*links, strict=True):
             if (time := times[source] + lag) > times[target]:
                 times[target] = time
-        return max(times)
+        return np.array(times, np.int64)
 
     def slack_ns(self) -> Ints:
         """How much later each moment could come without making the whole any longer."""
@@ -70,7 +90,8 @@ class Graph:
     def critical(self) -> Ints:
         """The moments that set the length, in order, without the beginning."""
         cause, moment, chain = self.cause.tolist(), len(self.cause) - 1, []
-        while moment:
+        first = max(int(np.searchsorted(self.time_ns, self.behind_ns)), 1)
+        while moment >= first:
             chain.append(moment)
             moment = cause[moment]
         return np.array(chain[::-1], np.int64)
@@ -84,7 +105,8 @@ def slowest_rank(trace: Trace) -> tuple[Trace, list[str]]:
         )
     if trace.steps["rank"].n_unique() == 1:
         return trace, []
-    lengths = intervals.union_ns(op_spans(trace.ops), ["rank"]).sort(-pl.col("union_ns"), "rank")
+    lengths = intervals.union_ns(step_times.op_spans(trace.ops), ["rank"])
+    lengths = lengths.sort(-pl.col("union_ns"), "rank")
     rank = next(iter(lengths["rank"]), trace.ops["rank"][0])
     return trace.select(rank=rank), [f"this is rank {rank}, the slowest; --rank chooses another"]
 
@@ -100,7 +122,10 @@ def build(trace: Trace) -> Graph:
     start, end = moment[:count], moment[count:]
     op = np.concatenate([[0], order % count])
     is_end = np.concatenate([[False], order >= count])
-    time_ns = _without_pauses(np.concatenate([start_ns, finish_ns])[order], ops)
+    clock = StepClock(trace)
+    recorded_ns = np.concatenate([start_ns, finish_ns])[order]
+    time_ns = np.concatenate([[0], clock.read(recorded_ns)])
+    on_device = ops.select(is_device_work)[:, 0].to_numpy()[op]
 
     rows = ops.select(
         "kind",
@@ -117,10 +142,16 @@ def build(trace: Trace) -> Graph:
     )
     lane = intervals.as_rows(rows["lane"])
     timed = (ops["kind"] != "wait").to_numpy()
+    paused = trace.steps.filter(pl.col("previous_end_ns").is_null())["step"]
+    after_pause = ops["step"].is_in(paused.implode()).to_numpy()
     stated = _stated_links(rows, trace.edges)
     backwards = int(np.sum(time_ns[stated[0]] > time_ns[stated[1]]))
     links = _forwards(
-        _lane_links(lane[op]), (start[timed], end[timed]), stated, _sync_links(rows, time_ns)
+        _lane_links(lane[op]),
+        (start[timed], end[timed]),
+        stated,
+        _sync_links(rows, time_ns),
+        _pause_links(recorded_ns, time_ns, on_device, after_pause[op]),
     )
 
     parent = intervals.as_rows(
@@ -140,7 +171,6 @@ def build(trace: Trace) -> Graph:
     lag_ns = time_ns - time_ns[cause]
     lag_ns[~timed[op]] = 0
     by_target = np.argsort(targets, kind="stable")
-    on_device = ops.select(is_device_work)[:, 0].to_numpy()[op]
     # Work that starts while its launch is still running was waiting for that call's own work.
     within_launch = on_device & ~is_end & ~on_device[cause] & ~is_end[cause] & (cause > 0)
     owner[within_launch] = op[cause[within_launch]]
@@ -150,6 +180,10 @@ def build(trace: Trace) -> Graph:
     is_handover[
         rows.filter(is_device_work).group_by("device").agg(pl.col("start").min())["start"]
     ] = False
+    # An earlier step's work stays where it is, and so does the start of what was queued behind it.
+    earlier = (time_ns <= clock.behind_ns) & (clock.behind_ns > 0)
+    queued = on_device & (earlier | ~is_end & earlier[cause])
+    lag_ns[queued] = 0
     return Graph(
         ops=ops,
         time_ns=time_ns,
@@ -162,6 +196,8 @@ def build(trace: Trace) -> Graph:
         lag_ns=lag_ns,
         owner=owner,
         is_handover=is_handover,
+        behind_ns=clock.behind_ns,
+        earliest_ns=time_ns * queued,
         warnings=[f"{backwards:,} dependencies run backwards by the clocks, and were left out"]
         if backwards
         else [],
@@ -184,17 +220,6 @@ def _in_order(start_ns: Ints, end_ns: Ints) -> Ints:
         }
     )
     return keys.select(pl.arg_sort_by(keys.columns).cast(pl.Int64))[:, 0].to_numpy()
-
-
-def _without_pauses(times_ns: Ints, ops: pl.DataFrame) -> Ints:
-    """Sorted times, after a 0 for the beginning, on a clock that runs only during steps."""
-    spans = intervals.merged(op_spans(ops))
-    if spans.is_empty():
-        return np.zeros(len(times_ns) + 1, np.int64)
-    starts, lengths = spans["start_ns"].to_numpy(), (spans["end_ns"] - spans["start_ns"]).to_numpy()
-    span = np.maximum(np.searchsorted(starts, times_ns, side="right") - 1, 0)
-    inside = np.clip(times_ns - starts[span], 0, lengths[span])
-    return np.concatenate([[0], (np.cumsum(lengths) - lengths)[span] + inside])
 
 
 def _forwards(*parts: Links) -> Links:
@@ -220,6 +245,15 @@ def _lane_links(lane: Ints) -> Links:
     moments = moments[np.argsort(lane[moments], kind="stable")]
     same = lane[moments[:-1]] == lane[moments[1:]]
     return moments[:-1][same], moments[1:][same]
+
+
+def _pause_links(
+    recorded_ns: Ints, time_ns: Ints, on_device: np.ndarray, after_pause: np.ndarray
+) -> Links:
+    """Where the profiler paused, a step began once the accelerator had finished the one before."""
+    last = 1 + np.flatnonzero(np.diff(recorded_ns) > np.diff(time_ns[1:]))
+    last = last[on_device[last] & after_pause[last + 1]]
+    return last, last + 1
 
 
 def _stated_links(rows: pl.DataFrame, edges: pl.DataFrame) -> Links:

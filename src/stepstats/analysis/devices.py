@@ -7,13 +7,12 @@ import polars as pl
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import (
-    DEVICE_KINDS,
-    HOST_WORK_KINDS,
     STEP_KEY,
     device_kind,
     end_ns,
     is_device_work,
     is_host,
+    is_work,
 )
 
 CAUSES = ("data_loader", "sync", "launches", "other")
@@ -24,12 +23,13 @@ _PARTS = {"kernel": "compute", "copy": "copy", "memset": "copy", "collective": "
 
 
 class Device(TypedDict):
-    """All that follows `busy_ns` is null for a CPU."""
+    """All that follows `busy_share` is null for a CPU."""
 
     name: str
     kind: str
     rank: int
     busy_ns: int
+    busy_share: float | None
     compute_ns: int | None
     copy_ns: int | None
     communication_ns: int | None
@@ -38,52 +38,53 @@ class Device(TypedDict):
     idle_causes_ns: dict[str, int] | None
 
 
-def step_walls(ran: pl.DataFrame) -> pl.DataFrame:
-    """For each of `op_spans`, `wall_ns`: from the first op's start to the last op's end."""
-    return ran.select(*STEP_KEY, wall_ns=pl.col("end_ns") - pl.col("start_ns"))
+def devices(trace: Trace, observed: pl.DataFrame, gaps: pl.DataFrame | None) -> list[Device]:
+    """A row per physical device, accelerators first.
 
-
-def elapsed_ns(spans: pl.DataFrame) -> int:
-    """The time that `step_spans` cover on the slowest rank. Steps that overlap count once."""
-    return max(intervals.union_ns(spans, ["rank"])["union_ns"], default=0)
-
-
-def devices(trace: Trace, gaps: pl.DataFrame) -> list[Device]:
-    """A row per physical device, accelerators first. `gaps` is from `idle_gaps`."""
-    work = trace.ops.select(*_KEY, "kind", "start_ns", end_ns).filter(
-        pl.col("kind").is_in([*HOST_WORK_KINDS, *DEVICE_KINDS])
-    )
+    `gaps` is from `idle_gaps`, or None if kernels are missing, so that idle time is unknown.
+    """
+    work = trace.ops.select(*_KEY, "kind", "start_ns", end_ns).filter(is_work)
+    observed_ns = _sums(intervals.union_ns(observed, ["rank"]))
     busy = _sums(intervals.union_ns(work, _KEY))
     on_device = work.filter(is_device_work).with_columns(pl.col("kind").replace_strict(_PARTS))
     parts = _sums(intervals.union_ns(on_device, [*_KEY, "kind"]))
-    spans = _sums(on_device.group_by(_KEY).agg(pl.col("end_ns").max() - pl.col("start_ns").min()))
-    between = _sums(gaps.filter("between_work").group_by(_KEY).agg(pl.col("idle_ns").sum()))
-    causes = _sums(gaps.group_by(*_KEY, "cause").agg(pl.col("idle_ns").sum()))
+    accelerators = set(on_device.select(_KEY).unique().iter_rows())
 
     rows: list[Device] = []
     for key in work.select(_KEY).unique().sort(_KEY).iter_rows():
-        absent = 0 if key in spans else None
-        by_cause = {cause: causes.get((*key, cause), 0) for cause in CAUSES}
-        idle_ns = between.get(key, absent)
-        rows.append(
-            {
-                "name": key[1],
-                "kind": device_kind(key[1]),
-                "rank": key[0],
-                "busy_ns": busy.get(key, 0),
-                "compute_ns": parts.get((*key, "compute"), absent),
-                "copy_ns": parts.get((*key, "copy"), absent),
-                "communication_ns": parts.get((*key, "communication"), absent),
-                "idle_ns": idle_ns,
-                "idle_outside_ns": None if idle_ns is None else sum(by_cause.values()) - idle_ns,
-                "idle_causes_ns": None if idle_ns is None else by_cause,
-            }
-        )
+        rank, name = key
+        absent = 0 if key in accelerators else None
+        whole_ns = observed_ns.get((rank,))
+        row: Device = {
+            "name": name,
+            "kind": device_kind(name),
+            "rank": rank,
+            "busy_ns": busy.get(key, 0),
+            "busy_share": None,
+            "compute_ns": parts.get((*key, "compute"), absent),
+            "copy_ns": parts.get((*key, "copy"), absent),
+            "communication_ns": parts.get((*key, "communication"), absent),
+            "idle_ns": None,
+            "idle_outside_ns": None,
+            "idle_causes_ns": None,
+        }
+        if key not in accelerators:
+            # A host that runs ahead does the steps' work earlier than the time that they take up.
+            row["busy_share"] = min(row["busy_ns"] / whole_ns, 1.0) if whole_ns else None
+        elif gaps is not None:
+            own = gaps.filter(rank=rank, device=name)
+            causes = dict(own.group_by("cause").agg(pl.col("idle_ns").sum()).iter_rows())
+            idle_ns, between_ns = sum(causes.values()), own.filter("between_work")["idle_ns"].sum()
+            row["busy_share"] = 1 - idle_ns / whole_ns if whole_ns else None
+            row["idle_ns"] = int(between_ns)
+            row["idle_outside_ns"] = idle_ns - int(between_ns)
+            row["idle_causes_ns"] = {cause: causes.get(cause, 0) for cause in CAUSES}
+        rows.append(row)
     return sorted(rows, key=lambda row: row["kind"] == "cpu")
 
 
-def idle_gaps(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
-    """Each accelerator's idle time within the `step_spans`, a row per gap and cause.
+def idle_gaps(trace: Trace, observed: pl.DataFrame) -> pl.DataFrame:
+    """Each accelerator's idle time within the `observed` time, a row per gap and cause.
 
     The columns are rank, device, start_ns, end_ns, between_work, cause, idle_ns, `next` (the work
     that ended the gap) and `launched_ns` (when the call that launched it returned).
@@ -96,6 +97,9 @@ def idle_gaps(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
         ops = ops.clear()
     # A mark at the end of time gives the stretch after the last piece of work a row too.
     marks = work.select(_KEY).unique().with_columns(start_ns=pl.lit(2**62), end_ns=pl.lit(2**62))
+    firsts = observed.group_by("rank").agg(
+        pl.col("queued_until_ns").first(), first_ns=pl.col("start_ns").min()
+    )
     gaps = (
         pl.concat([work, marks], how="diagonal_relaxed")
         .sort(*_KEY, "start_ns")
@@ -107,7 +111,13 @@ def idle_gaps(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
             end_ns="start_ns",
         )
         .with_columns(between_work=pl.col("start_ns").is_not_null() & pl.col("next").is_not_null())
-        .with_columns(pl.col("start_ns").fill_null(0))
+        .join(firsts, on="rank")
+        .with_columns(
+            pl.col("start_ns").fill_null(pl.col("first_ns")),
+            # First work that waited long after its launch was behind work from before the trace.
+            was_queued=pl.col("start_ns").is_null()
+            & pl.col("end_ns").eq_missing(pl.col("queued_until_ns")),
+        )
         .filter(pl.col("end_ns") > pl.col("start_ns"))
     )
     host = ops.select("rank", "kind", "phase", "start_ns", end_ns)
@@ -125,22 +135,26 @@ def idle_gaps(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
     cause = (
         pl.when(after_sync)
         .then(pl.lit("sync"))
-        .when(pl.col("launched_ns") > pl.col("start_ns"))
+        .when((pl.col("launched_ns") > pl.col("start_ns")) & ~pl.col("was_queued"))
         .then(pl.lit("launches"))
         .otherwise(pl.lit("other"))
     )
-    in_steps_ns = intervals.overlap_ns(gaps, spans, ["rank"])
-    loading_ns = intervals.overlap_ns(gaps, host.filter(is_host, phase="data"), ["rank"])
+    loading = host.filter(is_host, phase="data")
+    observed_ns, loading_ns, either_ns = (
+        intervals.overlap_ns(gaps, cover, ["rank"])
+        for cover in (observed, loading, pl.concat([observed, loading], how="diagonal"))
+    )
+    loading_ns = (observed_ns + loading_ns - either_ns) * ~gaps["was_queued"]
     return pl.concat(
         [
             gaps.with_columns(cause=pl.lit("data_loader"), idle_ns=loading_ns),
-            gaps.with_columns(cause=cause, idle_ns=in_steps_ns - loading_ns),
+            gaps.with_columns(cause=cause, idle_ns=observed_ns - loading_ns),
         ]
     ).filter(pl.col("idle_ns") > 0)
 
 
 def gaps_in(work: pl.DataFrame, bounds: pl.DataFrame) -> pl.DataFrame:
-    """Each stretch of a step's `bounds` that none of `work` covers, as `gap_ns`.
+    """Each stretch of a step's `bounds` that none of `work` covers, and its `gap_ns`.
 
     `id` is the op after it and `before` the one before, or null at the step's edges.
     """
@@ -152,9 +166,10 @@ def gaps_in(work: pl.DataFrame, bounds: pl.DataFrame) -> pl.DataFrame:
         .sort("start_ns", maintain_order=True)
         .with_columns(reached_ns=reached, before=pl.col("id").shift().over(STEP_KEY))
         .join(bounds.select(*STEP_KEY, first_ns="start_ns"), on=STEP_KEY)
-        .with_columns(gap_ns=pl.col("start_ns") - pl.coalesce("reached_ns", "first_ns"))
+        .with_columns(start_ns=pl.max_horizontal("reached_ns", "first_ns"), end_ns="start_ns")
+        .select(*STEP_KEY, "id", "before", "start_ns", "end_ns")
+        .with_columns(gap_ns=pl.col("end_ns") - pl.col("start_ns"))
         .filter(pl.col("gap_ns") > 0)
-        .select(*STEP_KEY, "id", "before", "gap_ns")
     )
 
 
@@ -171,19 +186,6 @@ def host_waits(ops: pl.DataFrame) -> pl.DataFrame:
         .join(copies, on="id", how="left")
         .filter((pl.col("kind") == "sync") | blocked)
     )
-
-
-def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
-    """Per rank and step, the first op's start and the last op's end."""
-    ops = ops.select(*STEP_KEY, "kind", "start_ns", end_ns).filter(pl.col("kind") != "wait")
-    return (
-        ops.group_by(STEP_KEY).agg(pl.col("start_ns").min(), pl.col("end_ns").max()).sort(STEP_KEY)
-    )
-
-
-def step_spans(trace: Trace, ran: pl.DataFrame) -> pl.DataFrame:
-    """Each step's marked bounds, and its `op_spans`, which an accelerator can run past."""
-    return pl.concat([trace.steps.drop("probe_ns", "previous_end_ns"), ran]).drop_nulls()
 
 
 def _sums(rows: pl.DataFrame) -> dict[tuple[Any, ...], int]:

@@ -6,7 +6,7 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis import diff_costs, diff_drift, diff_names, top
+from stepstats.analysis import diff_costs, diff_drift, diff_names, missing_kernels, top
 from stepstats.analysis.diff_budgets import (
     Budget,
     Peak,
@@ -73,6 +73,10 @@ def diff(
         if not 0 <= limit < math.inf:
             raise StepstatsError(f"the {name} budget must be finite, and zero or more")
     warnings = [f"base: {text}" for text in base.warnings] + [f"new: {t}" for t in new.warnings]
+    missing = _missing_kernels(base, new)
+    if missing and "time" in (fail_over or {}):
+        raise StepstatsError(f"cannot check the time budget: {missing[0]}")
+    warnings += missing
     by = _grouping(base, new, by, warnings)
     sides = diff_costs.side(base, by), diff_costs.side(new, by)
     drift = diff_drift.between(*sides) if all(s.steps["ns"].median() for s in sides) else None
@@ -97,6 +101,13 @@ def diff(
         "budgets": budgets,
         "warnings": warnings,
     }
+
+
+def _missing_kernels(base: Trace, new: Trace) -> list[str]:
+    before, after = (missing_kernels.warnings(trace) for trace in (base, new))
+    if before == after:
+        return [f"base and new: {text}" for text in before]
+    return [f"base: {text}" for text in before] + [f"new: {text}" for text in after]
 
 
 def _grouping(base: Trace, new: Trace, by: str, warnings: list[str]) -> str:

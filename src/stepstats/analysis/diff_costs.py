@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.analysis import devices, memory, top
+from stepstats.analysis import devices, memory, step_times, top
 from stepstats.analysis.diff_names import op_kinds
 from stepstats.analysis.holders import in_allocator, live_after
 from stepstats.trace import intervals, lifetimes
@@ -57,10 +57,14 @@ def side(trace: Trace, by: str) -> Side:
 
 
 def _step_bounds(trace: Trace) -> pl.DataFrame:
-    """Of each step that has ops. Python can take long before the first, as to load a batch."""
-    ran = devices.op_spans(trace.ops)
-    spans = devices.step_spans(trace, ran).join(ran, on=STEP_KEY, how="semi")
-    return spans.group_by(STEP_KEY).agg(pl.col("start_ns").min(), pl.col("end_ns").max())
+    """Of each step that has ops. Python can take long before the first, as to load a batch.
+
+    The time in which an accelerator still runs the step before is that step's.
+    """
+    ran = step_times.op_spans(trace.ops)
+    steps = step_times.measured(trace, ran).join(ran, on=STEP_KEY, how="semi")
+    start_ns = pl.max_horizontal("start_ns", "behind_ns")
+    return steps.select(*STEP_KEY, start_ns=start_ns, end_ns=pl.max_horizontal("end_ns", start_ns))
 
 
 def _host_work(ops: pl.DataFrame) -> pl.Series:

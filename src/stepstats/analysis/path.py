@@ -5,7 +5,7 @@ from typing import TypedDict, cast
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import dependencies, top
+from stepstats.analysis import dependencies, missing_kernels, top
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace, must_be_loaded
@@ -58,6 +58,7 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
     must_be_loaded(trace)
     if limit < 0:
         raise StepstatsError("the limit cannot be negative")
+    missing = missing_kernels.warnings(trace)
     trace, notes = dependencies.slowest_rank(trace)
     graph = dependencies.build(trace)
     ops = trace.ops
@@ -84,7 +85,7 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
     dataflow_ns = _dataflow_ns(trace)
     return {
         "steps": len(trace.steps),
-        "length_ns": int(graph.time_ns[-1]),
+        "length_ns": graph.length_ns,
         "work_ns": int(pieces["work_ns"].sum()),
         "wait_ns": int(pieces["wait_ns"].sum()),
         "dataflow_ns": dataflow_ns,
@@ -96,6 +97,7 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
         "off_path": cast(list[Node], off_path.sort(-pl.col("duration_ns"), "id").to_dicts()),
         "warnings": [
             *trace.warnings,
+            *missing,
             *notes,
             *graph.warnings,
             *([NO_DATAFLOW] if dataflow_ns is None else []),
@@ -110,10 +112,12 @@ def critical_pieces(graph: dependencies.Graph) -> pl.DataFrame:
     """
     moments = graph.critical()
     owner = graph.owner[moments]
+    # The chain's first link can reach back into the time of the step before.
+    lag_ns = np.diff(graph.time_ns[moments], prepend=graph.behind_ns)
     ids = np.where(owner >= 0, owner, graph.op[moments])
     kind, is_gap = pl.col("kind"), pl.col("is_gap")
     pieces = graph.ops.select("id", "kind", "phase", "gap_module")[ids].with_columns(
-        is_gap=owner < 0, lag_ns=graph.lag_ns[moments]
+        is_gap=owner < 0, lag_ns=lag_ns
     )
     part = (
         pl.when(is_gap & is_device_work)

@@ -4,7 +4,7 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis import devices, memory, top
+from stepstats.analysis import devices, memory, missing_kernels, step_times, top
 from stepstats.analysis.failure import Failure, failures
 from stepstats.analysis.findings import findings
 from stepstats.analysis.findings.finding import Finding
@@ -43,9 +43,11 @@ class Summary(TypedDict):
     steps: int
     ranks: int
     ops: int
+    step_ns: int | None
     wall_ns: int | None
     elapsed_ns: int | None
     devices: list[devices.Device]
+    kernels_missing: bool
     time_on: str
     time_ns: int
     phases: list[Cost]
@@ -63,12 +65,13 @@ def summary(trace: Trace) -> Summary:
     ops = trace.ops
     costs = top.op_costs(trace)
     work = top.work_ns(trace)
-    ran = devices.op_spans(ops)
-    spans = devices.step_spans(trace, ran)
+    ran = step_times.op_spans(ops)
+    steps = step_times.measured(trace, ran)
     # Ranks run side by side, so a step takes as long as it does on the slowest.
-    walls = devices.step_walls(ran).group_by("step").agg(pl.col("wall_ns").max())
-    elapsed_ns = devices.elapsed_ns(spans) if len(walls) else None
-    gaps = devices.idle_gaps(trace, spans)
+    walls = step_times.step_walls(ran).group_by("step").agg(pl.col("wall_ns").max())
+    spans = step_times.step_spans(trace, ran)
+    missing = missing_kernels.warnings(trace)
+    gaps = None if missing else devices.idle_gaps(trace, step_times.observed(steps))
     levels = lifetimes.levels(trace.allocations)
     peaks = memory.peaks(trace, levels)
     highest = peaks.unique(["rank", "allocator", "device"], keep="first", maintain_order=True)
@@ -85,9 +88,11 @@ def summary(trace: Trace) -> Summary:
         "steps": trace.steps["step"].n_unique(),
         "ranks": trace.steps["rank"].n_unique(),
         "ops": len(ops),
+        "step_ns": step_times.step_ns(steps) if len(walls) else None,
         "wall_ns": int(walls["wall_ns"].sum()) if len(walls) else None,
-        "elapsed_ns": elapsed_ns,
-        "devices": devices.devices(trace, gaps),
+        "elapsed_ns": step_times.covered_ns(spans) if len(walls) else None,
+        "devices": devices.devices(trace, step_times.observed(steps), gaps),
+        "kernels_missing": bool(missing),
         "time_on": "accelerator" if top.on_accelerator(trace) else "host",
         "time_ns": costs.select(work.sum()).item(),
         "phases": ranked(ops["phase"].fill_null("other")),
@@ -97,13 +102,13 @@ def summary(trace: Trace) -> Summary:
         "out_of_memory": failures(trace),
         "findings": findings(
             trace,
-            elapsed_ns=elapsed_ns,
+            steps=steps,
             gaps=gaps,
             work_ns=costs.select(work).to_series(),
             levels=levels,
             peaks=peaks,
         ),
-        "warnings": list(trace.warnings),
+        "warnings": [*trace.warnings, *missing],
     }
 
 

@@ -4,10 +4,11 @@ from typing import TypedDict, cast
 
 import polars as pl
 
+from stepstats.analysis import missing_kernels
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace, must_be_loaded
-from stepstats.trace.schema import is_device_work, is_host
+from stepstats.trace.schema import is_device_work, is_host, is_kernel
 from stepstats.trace.scopes import LAST_SEGMENT, module_or_phase
 
 GROUPINGS = ("op", "node", "module", "phase", "line", "kernel")
@@ -67,13 +68,21 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
     if trace.ops.is_empty():
         return _without_ops(trace, by)
     costs = op_costs(trace)
+    missing = missing_kernels.warnings(trace)
+    if missing:
+        # The time that it takes to launch a kernel gives no rate.
+        costs = costs.with_columns(flops_ns=pl.lit(None, pl.Int64))
+    if by == "kernel" and not on_accelerator(trace):
+        costs = costs.with_columns(device_ns=pl.when(is_device_work).then("duration_ns"))
     rows = grouped(trace, costs, by)
     total = _finished(
         costs.select(*_sums(), name=pl.lit("total"), total_ns=pl.col("self_ns").sum())
     )
     timed_ns = costs.select(work_ns(trace).sum()).item()
     covered_ns = costs["flops_ns"].sum()
-    unrecorded = rows.is_empty() if by == "kernel" else trace.ops[by].is_null().all()
+    unrecorded = (
+        rows.is_empty() and not missing if by == "kernel" else trace.ops[by].is_null().all()
+    )
     shown = rows.head(limit) if limit else rows
     return {
         "by": by,
@@ -85,6 +94,7 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
         "inferred": ["allocated_bytes"] if trace.allocators["inferred"].any() else [],
         "warnings": [
             *trace.warnings,
+            *missing,
             *([NOT_RECORDED[by]] if unrecorded and by in NOT_RECORDED else []),
         ],
     }
@@ -105,11 +115,12 @@ def _without_ops(trace: Trace, by: str) -> Top:
 
 
 def on_accelerator(trace: Trace) -> bool:
-    return bool(trace.ops.select(is_device_work.any()).item())
+    """Whether costs are an accelerator's times. Its copies alone say nothing of them."""
+    return bool(trace.ops.select(is_kernel.any()).item())
 
 
 def work_ns(trace: Trace) -> pl.Expr:
-    """The column that says what an op cost: accelerator time if the trace has any, else host."""
+    """The column that says what an op cost: accelerator time if it has kernels, else host."""
     return pl.col("device_ns" if on_accelerator(trace) else "self_ns")
 
 
@@ -133,7 +144,7 @@ def op_costs(trace: Trace) -> pl.DataFrame:
     allocated_bytes = pl.repeat(
         None if trace.allocators.is_empty() else 0, len(ops), dtype=pl.Int64, eager=True
     ).scatter(allocated["op_id"], allocated["bytes"])
-    idle = 0 if on_accelerator(trace) else None
+    device_ns = pl.when(on_accelerator(trace)).then(pl.col("duration_ns") * is_device_work)
     work, phase = work_ns(trace), pl.col("phase")
     has_formula = intervals.nearest(ops["parent"], ops["flops"].is_not_null()).is_not_null()
     return ops.select(
@@ -144,7 +155,7 @@ def op_costs(trace: Trace) -> pl.DataFrame:
         "moved_bytes",
         owner=owners(ops),
         self_ns=pl.when(is_host).then("self_ns").otherwise(0),
-        device_ns=pl.when(is_device_work).then("duration_ns").otherwise(idle),
+        device_ns=device_ns,
         allocated_bytes=allocated_bytes,
     ).with_columns(
         forward_ns=pl.when(phase == "forward").then(work).otherwise(0),
@@ -221,11 +232,19 @@ def _with_nested(ops: pl.DataFrame, costs: pl.DataFrame) -> pl.Series:
 
 def _with_submodules(own: pl.DataFrame) -> pl.DataFrame:
     """Add each module's figures to all those above it. Only `self_ns` stays its own."""
-    levels = [own.with_columns(total_ns="self_ns")]
-    while len(levels[-1]):
-        above = levels[-1].with_columns(name=pl.col("name").str.replace(LAST_SEGMENT, ""))
-        levels.append(above.filter(pl.col("name") != "").with_columns(pl.col("self_ns") * 0))
-    return pl.concat(levels).group_by("name").agg(*_sums(), pl.col("total_ns").sum())
+    above = pl.col("name").str.replace(LAST_SEGMENT, "")
+    rows = added = own.with_columns(total_ns="self_ns", above=above)
+    # Modules that ran no op of their own get a row too.
+    while len(added):
+        added = added.select(name=pl.col("above").unique()).filter(pl.col("name") != "")
+        added = added.join(rows, on="name", how="anti").with_columns(above=above)
+        rows = pl.concat([rows, added], how="diagonal")
+    places = rows.select(above="name", parent=pl.int_range(pl.len())).filter(pl.col("above") != "")
+    parent = rows.join(places, on="above", how="left", maintain_order="left")["parent"]
+    summed = [name for name in ("count", "total_ns", *_SUMS) if name != "self_ns"]
+    return rows.drop("above").with_columns(
+        pl.col("self_ns").fill_null(0), *intervals.subtree_sums(parent, rows.select(summed))
+    )
 
 
 def _finished(rows: pl.DataFrame) -> pl.DataFrame:

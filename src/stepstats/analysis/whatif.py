@@ -9,7 +9,7 @@ from typing import TypedDict
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import dependencies
+from stepstats.analysis import dependencies, missing_kernels
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace, must_be_loaded
@@ -46,6 +46,7 @@ def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
     inside or is launched by a match. Where several match, the last one counts.
     """
     must_be_loaded(trace)
+    missing = missing_kernels.warnings(trace)
     trace, notes = dependencies.slowest_rank(trace)
     ops = trace.ops
     factors = np.ones(len(ops))
@@ -64,7 +65,7 @@ def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
             }
         )
     graph = dependencies.build(trace)
-    measured_ns = int(graph.time_ns[-1])
+    measured_ns = graph.length_ns
     loading_ns = ops.filter(is_host, factors == 1, phase="data")["self_ns"].sum()
     if speedup and loading_ns > MAX_LOADING_SHARE * measured_ns:
         notes.append(
@@ -79,7 +80,7 @@ def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
         "replay_error": replayed_ns / measured_ns - 1 if measured_ns else None,
         "predicted_ns": graph.replay(factors),
         "speedups": speedups,
-        "warnings": [*trace.warnings, *notes, *graph.warnings],
+        "warnings": [*trace.warnings, *missing, *notes, *graph.warnings],
     }
 
 

@@ -118,6 +118,19 @@ def outermost(parent: pl.Series, marked: pl.Series) -> pl.Series:
     return nearest(parent, marked & ~has_ancestor(parent, marked))
 
 
+def subtree_sums(parent: pl.Series, values: pl.DataFrame) -> pl.DataFrame:
+    """Each row's integers plus those of all its descendants. Null where they are all null."""
+    own = values.select(pl.all().fill_null(0), pl.all().is_not_null().name.suffix(" known"))
+    sums, up = own.cast(pl.Int64).to_numpy(writable=True), as_rows(parent)
+    # Each round doubles the levels that a sum covers.
+    while len(rows := np.flatnonzero(up >= 0)):
+        np.add.at(sums, up[rows], sums[rows])
+        up[rows] = up[up[rows]]
+    return pl.DataFrame(sums, schema=own.columns, orient="row").select(
+        pl.when(pl.col(f"{name} known") > 0).then(name) for name in values.columns
+    )
+
+
 def repeats_ancestor(parent: pl.Series, keys: pl.Series) -> pl.Series:
     """Whether some ancestor of each row has the same key."""
     key, up = as_rows(keys.rank("dense")), as_rows(parent)

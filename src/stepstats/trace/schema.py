@@ -120,6 +120,7 @@ DEFAULTS: dict[str, object] = {
 
 is_host = pl.col("kind").is_in(HOST_KINDS)
 is_device_work = pl.col("kind").is_in(DEVICE_KINDS)
+is_kernel = pl.col("kind").is_in(["kernel", "collective"])
 is_work = pl.col("kind").is_in([*HOST_WORK_KINDS, *DEVICE_KINDS])
 end_ns = (pl.col("start_ns") + pl.col("duration_ns")).alias("end_ns")
 
@@ -144,6 +145,10 @@ def conform(table: str, rows: pl.DataFrame | None = None) -> pl.DataFrame:
 def device_kind(device: str) -> str:
     """'gpu' for 'GPU:0' or '/job:worker/task:1/GPU:0'."""
     return device.rsplit("/", 1)[-1].split(":")[0].lower()
+
+
+def is_on_accelerator(device: pl.Expr) -> pl.Expr:
+    return ~device.str.contains("(?i)cpu")
 
 
 def full_device_name(device: str, rank: int = 0) -> str:

@@ -19,8 +19,8 @@ ROWS_BESIDE_FINDINGS = 5
 def show(screen: Screen, answer: Summary) -> None:
     for failure in answer["out_of_memory"][:1]:
         screen.say(f"{headline(failure)} `stepstats memory` has the report.", "bold red")
-    if answer["elapsed_ns"] is not None:
-        _time(screen, answer, answer["elapsed_ns"])
+    if answer["step_ns"] is not None:
+        _time(screen, answer, answer["step_ns"])
     else:
         screen.say("The trace has no ops, so no times; `stepstats record` keeps both.", "dim")
     if answer["peaks"]:
@@ -54,15 +54,17 @@ def _finding(screen: Screen, number: int, finding: Finding) -> None:
     )
 
 
-def _time(screen: Screen, answer: Summary, elapsed_ns: int) -> None:
+def _time(screen: Screen, answer: Summary, step_ns: int) -> None:
     steps, ranks = answer["steps"], answer["ranks"]
     on_ranks = f" on {ranks} ranks" if ranks > 1 else ""
-    mean = f"the mean of {steps} steps" if steps > 1 else "one step"
-    screen.heading(f"Step time {units.duration(elapsed_ns / steps)}, {mean}{on_ranks}")
+    basis = f"the median of {steps} steps" if steps > 1 else "one step"
+    where = " on the host" if answer["kernels_missing"] else ""
+    screen.heading(f"Step time {units.duration(step_ns)}{where}, {basis}{on_ranks}")
     busy = [
         (f"rank {device['rank']} " if ranks > 1 else "")
-        + f"{device['name']} {units.share(device['busy_ns'], elapsed_ns) or '0%'}"
+        + f"{device['name']} {units.share(device['busy_share'], 1)}"
         for device in answer["devices"][:MAX_DEVICE_ROWS]
+        if device["busy_share"] is not None
     ]
     if busy:
         screen.say(f"Busy: {', '.join(busy)}.")

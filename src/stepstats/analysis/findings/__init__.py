@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.analysis import step_times
 from stepstats.analysis.findings import checkpoint, fragmentation, growth, kept, outside, waiting
 from stepstats.analysis.findings.finding import Finding, Ranked
 from stepstats.analysis.findings.replay import PeakStep
@@ -13,18 +14,22 @@ MAX_FINDINGS = 5
 def findings(
     trace: Trace,
     *,
-    elapsed_ns: int | None,
-    gaps: pl.DataFrame,
+    steps: pl.DataFrame,
+    gaps: pl.DataFrame | None,
     work_ns: pl.Series,
     levels: pl.DataFrame,
     peaks: pl.DataFrame,
 ) -> list[Finding]:
-    """The few changes that would save most, from figures that `summary` already has."""
+    """The few changes that would save most, from figures that `summary` already has.
+
+    `gaps` is None where kernels are missing. Then nothing is said that rests on a time.
+    """
     found: list[Ranked | None] = [fragmentation.scattered(trace)]
-    if elapsed_ns:
+    observed_ns = step_times.covered_ns(step_times.observed(steps))
+    if gaps is not None and observed_ns and len(trace.ops):
         checks = (waiting.for_input, waiting.for_launches, waiting.after_syncs)
-        found += [check(trace, gaps, elapsed_ns) for check in checks]
-        found.append(outside.between_ops(trace, elapsed_ns))
+        found += [check(trace, gaps, observed_ns) for check in checks]
+        found.append(outside.between_ops(trace, steps, observed_ns))
     # An inferred lifetime ends at its last use, and says nothing of what was really held.
     peaks = peaks.filter(~pl.col("inferred"))
     if len(peaks):
@@ -36,4 +41,5 @@ def findings(
             step = PeakStep(trace, peak, levels, work_ns)
             found += [checkpoint.idle_activations(step), kept.kept_buffers(step)]
     ranked = sorted(filter(None, found), key=lambda each: -each.share)
-    return [each.finding for each in ranked[:MAX_FINDINGS]]
+    best = [each.finding for each in ranked[:MAX_FINDINGS]]
+    return best if gaps is not None else [{**finding, "cost_ns": None} for finding in best]

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,12 @@ import polars as pl
 from stepstats.analysis.findings.finding import MIB, Ranked, ranked
 from stepstats.analysis.findings.replay import PeakStep
 from stepstats.trace import units
-from stepstats.trace.schema import HOST_WORK_KINDS
+from stepstats.trace.schema import HOST_WORK_KINDS, is_host
 
 MIN_BYTES, MIN_SHARE = 96 * MIB, 0.2
 MAX_CANDIDATES = 8
+# Outer modules hold the most, so the candidates are among them however deep a model is.
+MAX_DEPTH = 32
 # Of the modules that save nearly the most, the cheapest is chosen.
 NEARLY = 0.9
 _FIRST_NUMBER = re.compile(r"(?:^|(?<=[./_]))\d+(?=[./]|$)")
@@ -80,7 +83,8 @@ def _scopes(module: str) -> dict[str, str]:
     """What could be checkpointed around a module, such as `blocks.*`, and its member `blocks.0`."""
     if module.endswith("(self)"):
         return {}
-    above = [module[: end.start()] for end in re.finditer(r"(?<=[^./])(?:[./]|$)", module)]
+    ends = islice(re.finditer(r"(?<=[^./])(?:[./]|$)", module), MAX_DEPTH)
+    above = [module[: end.start()] for end in ends]
     repeats = {_FIRST_NUMBER.sub("*", name, count=1): name for name in above}
     return {**{name: name for name in above}, **repeats}
 
@@ -132,7 +136,7 @@ def _plan(step: PeakStep, module: str, calls: pl.DataFrame) -> _Plan:
         inner = lasting.join(last_reads, on="id", how="left")
         inner = inner.filter((pl.col("read_ns") <= pl.col("returned_ns")).fill_null(True))
     # A call's backward is the one that frees its buffers.
-    backward_end_ns = step.ops.filter(phase="backward")["end_ns"].max()
+    backward_end_ns = step.ops.filter(is_host, phase="backward")["end_ns"].max()
     dropped = (
         inner.filter(pl.col("free_ns") <= backward_end_ns, category="activation")
         .sort("free_ns")

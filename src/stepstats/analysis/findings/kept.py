@@ -5,7 +5,7 @@ import polars as pl
 from stepstats.analysis.findings.finding import MIB, Ranked, ranked
 from stepstats.analysis.findings.replay import NEVER_NS, PeakStep, is_model_state
 from stepstats.trace import intervals, lifetimes, units
-from stepstats.trace.schema import end_ns
+from stepstats.trace.schema import end_ns, is_host
 
 MIN_BYTES, MIN_SHARE = 32 * MIB, 0.1
 MIN_IDLE_SHARE = 0.1
@@ -29,9 +29,13 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
     held = step.held.filter(~is_model_state, ~lifetimes.held_before)
     if held["bytes"].sum() < least_bytes or step.reads.is_empty():
         return None
-    ops = step.ops
+    # Buffers come and go as the host runs, however far behind it an accelerator is.
+    ops = step.ops.filter(is_host)
     start_ns, stop_ns = ops.select(pl.col("start_ns").min(), pl.col("end_ns").max()).row(0)
-    used, until = pl.col("used_ns"), pl.col("free_ns").fill_null(stop_ns)
+    # What uses a buffer between steps is not in the trace.
+    if peak["time_ns"] > stop_ns:
+        return None
+    used, until = pl.col("used_ns"), pl.min_horizontal("free_ns", stop_ns)
     long_idle = (used < peak["time_ns"]) & (until - used >= MIN_IDLE_SHARE * (stop_ns - start_ns))
     made_ns = step.trace.ops.select(end_ns.gather(held["op_id"])).to_series()
     idle = (
@@ -79,7 +83,7 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
 
 
 def _without_unseen_uses(step: PeakStep, idle: pl.DataFrame) -> pl.DataFrame:
-    ops = step.ops
+    ops = step.ops.filter(is_host)
     # A buffer that an op frees was that op's to hold, as is one saved for the backward pass.
     holding = ops.filter((pl.col("kind") == "op") | (pl.col("phase") == "backward"))
     freed = pl.col("free_ns").fill_null(NEVER_NS)

@@ -2,26 +2,32 @@
 
 import polars as pl
 
-from stepstats.analysis import devices
+from stepstats.analysis import devices, step_times
 from stepstats.analysis.findings.finding import Ranked, ranked
-from stepstats.trace import units
+from stepstats.trace import intervals, units
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import DEVICE_KINDS, HOST_WORK_KINDS, STEP_KEY, end_ns
+from stepstats.trace.schema import STEP_KEY, end_ns, is_device_work, is_work
 
 # A shorter gap is the framework's own work between two ops.
 MIN_GAP_NS = 1_000_000
 MIN_NS, MIN_SHARE = 20_000_000, 0.2
 
 
-def between_ops(trace: Trace, elapsed_ns: int) -> Ranked | None:
+def between_ops(trace: Trace, steps: pl.DataFrame, observed_ns: int) -> Ranked | None:
+    """`steps` is from `step_times.measured`."""
     ops = trace.ops
     # Only where the trace knows Python's place between ops can it say that this is no module.
     if not ops["gap_module"].count():
         return None
-    busy = pl.col("kind").is_in([*HOST_WORK_KINDS, *DEVICE_KINDS]) | (pl.col("phase") == "data")
+    busy = is_work | (pl.col("phase") == "data")
     work = ops.select(*STEP_KEY, "id", "start_ns", end_ns).filter(ops.select(busy).to_series())
-    gaps = devices.gaps_in(work, trace.steps).rename({"gap_ns": "idle_ns"})
-    gaps = gaps.filter(pl.col("idle_ns") >= MIN_GAP_NS)
+    gaps = devices.gaps_in(work, step_times.periods(steps)).filter(pl.col("gap_ns") >= MIN_GAP_NS)
+    # A gap costs nothing while a device is busy, with whichever step.
+    on_device = ops.select("rank", "kind", "start_ns", end_ns).filter(is_device_work)
+    gaps = gaps.with_columns(
+        idle_ns=pl.col("gap_ns") - intervals.overlap_ns(gaps, on_device, ["rank"]),
+        in_steps_ns=intervals.overlap_ns(gaps, steps, ["rank"]),
+    )
     following, previous = (
         ops.select(pl.col("phase", "line", "gap_module").gather(gaps[side]))
         for side in ("id", "before")
@@ -37,17 +43,24 @@ def between_ops(trace: Trace, elapsed_ns: int) -> Ranked | None:
         .group_by("rank")
         .agg(pl.col("idle_ns").fill_null(0).quantile(0.5, "lower").cast(pl.Int64), steps=pl.len())
     )
-    rank, idle_ns, steps = usual.sort(-pl.col("idle_ns"), "rank").row(0)
-    step_ns = elapsed_ns // steps
+    rank, idle_ns, count = usual.sort(-pl.col("idle_ns"), "rank").row(0)
+    step_ns = observed_ns // count
     if idle_ns < max(MIN_NS, MIN_SHARE * step_ns):
         return None
-    places = gaps.filter(rank=rank).group_by("after", "line").agg(pl.col("idle_ns").sum())
+    gaps = gaps.filter(rank=rank)
+    share = units.share(idle_ns, step_ns)
+    # Whether ops ran between the steps is not in the trace.
+    claim = (
+        f"Code outside the model runs no op for {share} of the step"
+        if 2 * gaps["in_steps_ns"].sum() > gaps["gap_ns"].sum()
+        else f"Code between calls of the model takes {share} of the step"
+    )
+    places = gaps.group_by("after", "line").agg(pl.col("idle_ns").sum())
     after, before, _ = places.sort("idle_ns", "after", "line").row(-1)
     return ranked(
         idle_ns / step_ns,
         "python",
-        f"Code outside the model runs no op for {units.share(idle_ns, step_ns)} of the step, "
-        f"most of it just {'before' if before else 'after'} this line",
+        f"{claim}, most of it just {'before' if before else 'after'} this line",
         {"rank": rank, "idle_ns": idle_ns, "step_ns": step_ns, "after": after, "before": before},
         "If it loads batches, do that ahead of the step, in workers; else do it less often.",
         line=before or after,

@@ -21,7 +21,7 @@ MAX_SMALL_KERNEL_NS = 50_000
 _KEY = ["rank", "device"]
 
 
-def for_input(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | None:
+def for_input(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:
     ops = trace.ops
     if not (ops["phase"] == "data").any():
         return None
@@ -29,7 +29,7 @@ def for_input(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | Non
     loading = ops.lazy().filter(is_host, phase="data").select(columns).collect()
     if top.on_accelerator(trace):
         waits = gaps.filter(cause="data_loader")
-    elif loading["duration_ns"].sum() < MIN_INPUT[0] * elapsed_ns:
+    elif loading["duration_ns"].sum() < MIN_INPUT[0] * observed_ns:
         return None
     else:
         # Loading beside other work holds nothing up.
@@ -37,7 +37,7 @@ def for_input(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | Non
         waits = intervals.merged(loading, ["rank"])
         hidden_ns = intervals.overlap_ns(waits, ops.select(columns).filter(other), ["rank"])
         waits = waits.with_columns(idle_ns=pl.col("end_ns") - pl.col("start_ns") - hidden_ns)
-    if not (worst := _worst(trace, waits, elapsed_ns, MIN_INPUT)):
+    if not (worst := _worst(trace, waits, observed_ns, MIN_INPUT)):
         return None
     own = loading.filter(rank=worst["rank"])
     longest = ops.row(own.sort("duration_ns")["id"][-1], named=True)
@@ -52,10 +52,10 @@ def for_input(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | Non
     )
 
 
-def for_launches(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | None:
+def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:
     short = pl.col("end_ns") - pl.col("start_ns") <= MAX_LAUNCH_GAP_NS
     gaps = gaps.filter("between_work", short, cause="launches")
-    if not (worst := _worst(trace, gaps, elapsed_ns, MIN_LAUNCHES)):
+    if not (worst := _worst(trace, gaps, observed_ns, MIN_LAUNCHES)):
         return None
     here = {name: worst[name] for name in _KEY}
     gaps = gaps.filter(**here)
@@ -78,11 +78,11 @@ def for_launches(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | 
     )
 
 
-def after_syncs(trace: Trace, gaps: pl.DataFrame, elapsed_ns: int) -> Ranked | None:
+def after_syncs(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:
     if gaps.is_empty():
         return None
     ops, leads = trace.ops, _lost_leads(trace.ops)
-    if not (worst := _worst(trace, _covered_by(leads, gaps), elapsed_ns, MIN_SYNCS)):
+    if not (worst := _worst(trace, _covered_by(leads, gaps), observed_ns, MIN_SYNCS)):
         return None
     leads = leads.filter(**{name: worst[name] for name in _KEY})
     callers = intervals.outermost(ops["parent"], ops["kind"].is_in(HOST_WORK_KINDS))
@@ -157,7 +157,7 @@ def _covered_by(leads: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:
 
 
 def _worst(
-    trace: Trace, waits: pl.DataFrame, elapsed_ns: int, least: tuple[float, int]
+    trace: Trace, waits: pl.DataFrame, observed_ns: int, least: tuple[float, int]
 ) -> dict[str, Any] | None:
     """The device that waited longest, with times per step, if it waited enough to matter."""
     if waits.is_empty():
@@ -165,13 +165,13 @@ def _worst(
     sums = waits.group_by(_KEY).agg(pl.col("idle_ns").sum())
     rank, device, idle_ns = sums.sort(-pl.col("idle_ns"), *_KEY).row(0)
     steps = _steps(trace, rank)
-    if idle_ns < max(least[0] * elapsed_ns, least[1] * steps):
+    if idle_ns < max(least[0] * observed_ns, least[1] * steps):
         return None
     return {
         "rank": rank,
         "device": device,
         "idle_ns": idle_ns // steps,
-        "step_ns": elapsed_ns // steps,
+        "step_ns": observed_ns // steps,
     }
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.analysis import devices, memory, top
+from stepstats.analysis import memory, missing_kernels, step_times, top
 from stepstats.analysis.diff import diff
 from stepstats.analysis.summary import summary
 from stepstats.trace.model import Trace
@@ -22,7 +22,7 @@ def of(trace: Trace, base: Trace | None, title: str) -> dict[str, Any]:
     overview = summary(trace)
     top_ops = [c | {"label": kernels.short_kernel_name(c["name"])} for c in overview["top_ops"]]
     walls = trace.steps.select(STEP_KEY).join(
-        devices.step_walls(devices.op_spans(trace.ops)),
+        step_times.step_walls(step_times.op_spans(trace.ops)),
         on=STEP_KEY,
         how="left",
         maintain_order="left",
@@ -59,7 +59,11 @@ def of(trace: Trace, base: Trace | None, title: str) -> dict[str, Any]:
         "job": heatmap.of(trace),
         "diff": changes,
         "thinned": list(dict.fromkeys(thinned)),
-        "missing": {"memory": memory.NOT_RECORDED, "modules": top.NOT_RECORDED["module"]},
+        "missing": {
+            "memory": memory.NOT_RECORDED,
+            "modules": top.NOT_RECORDED["module"],
+            "kernels": missing_kernels.warnings(trace),
+        },
     }
 
 

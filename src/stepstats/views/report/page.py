@@ -54,4 +54,4 @@ def report(
         licences=(bundle / "LICENCES.txt").read_text("utf-8"),
     )
     output.write_atomically(Path(out), page.encode())
-    return {"files": [str(out)], "warnings": [*trace.warnings, *content["thinned"]]}
+    return {"files": [str(out)], "warnings": [*content["summary"]["warnings"], *content["thinned"]]}
