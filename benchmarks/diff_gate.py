@@ -126,7 +126,12 @@ def main(folder):
     # Import once what each run needs, and spare each step's census from walking through it.
     # Polars must not have started its threads before a fork, so the scoring comes last.
     torch.optim.SGD([torch.zeros(1)], 1.0)
-    for name in ("recorders.pytorch.capture", "formats.runmetadata.write", "analysis.diff"):
+    for name in (
+        "capture.pytorch.window",
+        "formats.raw.pytorch.build",
+        "formats.runmetadata.write",
+        "analysis.diff",
+    ):
         import_module(f"stepstats.{name}")
     gc.freeze()
     for pair in range(PAIRS):

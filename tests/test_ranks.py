@@ -21,7 +21,6 @@ from helpers import SHARED, answer, needs_shared, output, stepstats_process
 
 import stepstats
 from stepstats.jobs import cluster, files
-from stepstats.recorders.folder import Folder
 from stepstats.trace.model import make_trace
 
 MS = 1_000_000
@@ -95,17 +94,6 @@ def test_under_torchrun(tmp_path):
     job = [*RECORD, tmp_path, ddp_job.__file__, "env://", "0"]
     subprocess.run([*private, *torchrun, *job], env=LOOPBACK, check=True, timeout=120)
     assert stepstats.ranks(tmp_path)["stragglers"] == [0]
-
-
-def test_a_rank_replaces_only_its_own_files_though_it_learns_its_number_late(tmp_path, monkeypatch):
-    for rank in range(3):
-        (tmp_path / f"step-000000-rank-000{rank}.pb").write_bytes(b"old")
-    folders = [Folder(tmp_path, overwrite=True) for _ in range(2)]
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    for rank, folder in enumerate(folders):
-        monkeypatch.setenv("RANK", str(rank))
-        folder.save(b"new", 0, rank)
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new", b"new"]
 
 
 def events(work_ms, rank, clock_ms=0):

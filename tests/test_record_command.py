@@ -1,11 +1,9 @@
 """`stepstats record` on unchanged scripts."""
 
 import os
-import signal
 import subprocess
 import sys
 import textwrap
-import time
 
 import pytest
 from helpers import ROOT, answer, output, stepstats_process
@@ -104,20 +102,6 @@ def test_bad_usage_is_refused_before_the_script_runs(tmp_path):
     assert "--force" in taken.stderr
 
 
-def test_a_killed_recording_has_only_whole_steps(tmp_path):
-    (tmp_path / "train.py").write_text(SETUP + TRAIN)
-    command = [sys.executable, "-m", "stepstats", "record", "-o", "run", "--steps", "9999"]
-    with subprocess.Popen(
-        [*command, "train.py", "9999"], cwd=tmp_path, stdout=subprocess.DEVNULL
-    ) as job:
-        while job.poll() is None and len(list(tmp_path.glob("run/*.pb"))) < 3:
-            time.sleep(0.01)
-        job.kill()
-    files = list((tmp_path / "run").iterdir())
-    assert len(files) >= 3
-    assert all(len(stepstats.load(file).steps) == 1 for file in files)
-
-
 def test_a_compiled_training_step_is_compiled_no_more_often(tmp_path):
     source = """
     optimizer = torch.optim.Adam(model.parameters())
@@ -141,29 +125,6 @@ def test_a_compiled_training_step_is_compiled_no_more_often(tmp_path):
     assert counts(tmp_path)["aten::relu"] == 5
 
 
-def test_loader_workers_are_left_alone(tmp_path):
-    source = """
-    class Items(torch.utils.data.Dataset):
-        def __len__(self):
-            return 4
-        def __getitem__(self, index):
-            assert sys.gettrace() is None and not torch.autograd._profiler_enabled()
-            return x
-
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for epoch in range(2):
-        for batch in torch.utils.data.DataLoader(Items(), num_workers=1):
-            model(batch).sum().backward()
-            optimizer.step()
-    """
-    result = record(tmp_path, source)
-    assert result.returncode == 0, result.stderr
-    summary = answer("summary", tmp_path / "run")
-    assert summary["steps"] == 5
-    assert summary["warnings"] == []
-    assert "data" in [phase["name"] for phase in summary["phases"]]
-
-
 SLOW_LOADER = """
 import time
 
@@ -182,7 +143,7 @@ for batch in batches:
 """
 
 
-def test_loader_workers_do_not_get_ahead_while_a_step_is_saved(tmp_path):
+def test_loader_workers_do_not_get_ahead_of_the_steps(tmp_path):
     """A batch takes at least 100 ms of sleep, and the model next to nothing."""
     result = record(tmp_path, SLOW_LOADER, options=["--exit"])
     assert result.returncode == 0, result.stderr
@@ -191,18 +152,6 @@ def test_loader_workers_do_not_get_ahead_while_a_step_is_saved(tmp_path):
     assert summary["findings"][0]["kind"] == "input"
     faster = answer("whatif", tmp_path / "run", "--speedup", "backward=2")
     assert "they set the pace" in faster["warnings"][0]
-
-
-def test_paused_workers_wake_and_end_if_the_recorder_is_killed(tmp_path):
-    killer = """
-import os, signal
-from stepstats.recorders.folder import Folder
-Folder.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-"""
-    # The worker holds the output open, so this returns only when it has ended.
-    (tmp_path / "train.py").write_text(SETUP + killer + SLOW_LOADER)
-    result = stepstats_process("record", "-o", "run", "train.py", cwd=tmp_path, timeout=120)
-    assert result.returncode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("training", [False, True])

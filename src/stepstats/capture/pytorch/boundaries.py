@@ -18,6 +18,7 @@ from ..job import Job
 from ..patches import Patches
 from ..window import Call
 from . import devices, internals
+from .tracer import trace_nothing
 from .window import TorchWindow
 
 _OPTIMIZER_STEP = "optimizer step"
@@ -197,7 +198,7 @@ class _Updates:
         ending.ends_step = True
         frame.f_trace, frame.f_trace_lines = ending, False
         if lends_tracer:
-            sys.settrace(_trace_nothing)
+            sys.settrace(trace_nothing)
 
     def _end_step(self, missed_ns: int | None) -> None:
         if self._job.unit is None:  # A forked child trains with its parent's optimizer.
@@ -223,8 +224,3 @@ def _encloses_update(frame: FrameType) -> bool:
     code = frame.f_code
     is_wrapper = code.co_name == "call_and_act" and code.co_filename == __file__
     return is_wrapper or code is internals.OPTIMIZER_STEP or internals.enters_compiled_code(code)
-
-
-@internals.never_compiled
-def _trace_nothing(frame: FrameType, event: str, _: Any) -> None:
-    return None

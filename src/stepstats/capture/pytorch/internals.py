@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
 from array import array
@@ -75,15 +76,14 @@ class Profiler:
     """The profiler without `torch.profiler`, which imports Inductor and, in old versions, makes a
     Python object of every event when it stops."""
 
-    def __init__(self, accelerator: str | None, make_way: Callable[[], None]) -> None:
-        """`make_way` is called just before the job starts a profiler of its own."""
-        self._accelerator, self._make_way = accelerator, make_way
+    def __init__(self) -> None:
         self._patches = Patches()
-        self._results: Any = None
-        self._exported = False
+        self._results: list[Any] = []
+        self._exports: list[None] = []
         self._profile: Any = None
 
-    def start(self) -> None:
+    def start(self, accelerator: str | None, make_way: Callable[[], None]) -> None:
+        """`make_way` is called just before the job starts a profiler of its own."""
         while _inherited:
             _library()[_SET_STATE](ctypes.byref(_inherited.pop()))
             _profiling._disable_profiler()
@@ -97,23 +97,23 @@ class Profiler:
         try:
             self._profile = _profiling.profile(
                 use_kineto=True,
-                use_device=self._accelerator if _reports_kernels(self._accelerator) else None,
+                use_device=accelerator if _reports_kernels(accelerator) else None,
                 record_shapes=True,
                 profile_memory=True,
             )
-            if self._accelerator == "cuda":
+            if accelerator == "cuda":
                 _spare_cuda_graphs()
             self._profile.__enter__()
         finally:
             if is_unset:
                 os.unsetenv("KINETO_LOG_LEVEL")
         for name in ("_prepare_profiler", "_enable_profiler"):
-            self._patches.replace(_profiling, name, self._after_ours(getattr(_profiling, name)))
+            self._patches.replace(_profiling, name, _after(make_way, getattr(_profiling, name)))
 
     def stop(self) -> None:
         if self._profile is not None:
             if torch.autograd._profiler_enabled():
-                self._results = _profiling._disable_profiler()
+                _call_into(self._results, _profiling._disable_profiler)
             _profiling._run_on_profiler_stop()
             self._release()
         self._patches.undo()
@@ -138,11 +138,10 @@ class Profiler:
         set_state(ctypes.byref(_SharedPointer()))
 
     def export(self, path: Path) -> None:
-        if self._results is None:
+        if not self._results:
             raise CaptureError("the profiler was stopped by the job")
-        if not self._exported:
-            self._exported = True  # It can be done only once.
-            self._results.save(str(path))
+        if not self._exports:
+            _call_into(self._exports, self._results[0].save, str(path))
         # Kineto does not report a write that failed.
         with suppress(FileNotFoundError), path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 4096))
@@ -156,11 +155,12 @@ class Profiler:
         place in `kinds` of its device, dtype and shape. None if this PyTorch cannot say."""
         op_type = _find("_C._profiler._ExtraFields_TorchOp")
         tensor_type = _find("_C._profiler._TensorMetadata")
-        if not (op_type and tensor_type and hasattr(self._results, "experimental_event_tree")):
+        tree = getattr(self._results[0], "experimental_event_tree", None)
+        if not (op_type and tensor_type and tree):
             return None
         rows = array("q")
         add, kind_of = rows.extend, kinds.setdefault
-        pending = [e for e in self._results.experimental_event_tree() if e.end_time_ns >= from_ns]
+        pending = [event for event in tree() if event.end_time_ns >= from_ns]
         # A loop, since these are C++ objects that offer no columns.
         while pending:
             event = pending.pop()
@@ -183,13 +183,20 @@ class Profiler:
         self._profile.entered = False
         self._profile = None
 
-    def _after_ours(self, start: Callable[..., Any]) -> Callable[..., Any]:
-        def start_theirs(*args: Any, **kwargs: Any) -> Any:
-            if torch.autograd._profiler_enabled():  # Ours belongs to one thread.
-                self._make_way()
-            return start(*args, **kwargs)
 
-        return start_theirs
+def _call_into(results: list[Any], function: Callable[..., Any], *arguments: Any) -> None:
+    """For a long call that works only once. A signal that arrives during it has its handler run as
+    soon as it returns, and if that raised, an assignment in Python would lose the result."""
+    results.extend(itertools.starmap(function, [arguments]))
+
+
+def _after(make_way: Callable[[], None], start: Callable[..., Any]) -> Callable[..., Any]:
+    def start_theirs(*args: Any, **kwargs: Any) -> Any:
+        if torch.autograd._profiler_enabled():  # Ours belongs to one thread.
+            make_way()
+        return start(*args, **kwargs)
+
+    return start_theirs
 
 
 def close_range(annotation: Any) -> None:
@@ -281,7 +288,8 @@ def _skip(code: CodeType, inside: Any) -> None:
 def _reports_kernels(accelerator: str | None) -> bool:
     """Without this, PyTorch would warn, or time each op with events that slow the job."""
     name = "PrivateUse1" if accelerator == custom_accelerator() else str(accelerator).upper()
-    return name in {activity.name for activity in torch.profiler.supported_activities()}
+    supported = {activity.name for activity in torch.profiler.supported_activities()}
+    return bool({name, str(accelerator).upper()} & supported)  # Newer versions rename it too.
 
 
 def _spare_cuda_graphs() -> None:

@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -39,7 +39,7 @@ _STANDARD_LIBRARY = str(Path(os.__file__).parent)
 _GENERATED = ("<frozen", "<eval_with_key>", "torchinductor", "/sympy/", "/networkx/", "/mpmath/")
 
 
-class Listener(Protocol):
+class Listener:
     def on_error(self, error: BaseException) -> None:
         """It is passing through the user's code."""
 
@@ -112,6 +112,13 @@ class Tracer:
         self._module_stack[1:] = []
         self._note_module()
         self._note_line(NOWHERE)
+
+    def release(self) -> None:
+        """Break the cycles, so that the window's events go at once and not at a collection."""
+        self._listener = Listener()
+        self._tracers.clear()
+        self._refills.clear()
+        self._on_call = self._on_module = trace_nothing
 
     def open_ranges(self) -> list[Any]:
         return list(self._ranges)
@@ -224,6 +231,11 @@ class Tracer:
 
     def _note_module(self) -> None:
         self.modules.fromlist([time.time_ns(), self._module_stack[-1]])
+
+
+@internals.never_compiled
+def trace_nothing(frame: FrameType, event: str, _: Any) -> None:
+    return None
 
 
 def _as_trace_function(function: TraceFunction) -> TraceFunction:

@@ -18,7 +18,7 @@ from ..patches import Patches
 from ..window import Call, Context, Step, Window
 from . import devices, internals
 from .census import Census
-from .tracer import CALLS_PER_CHECK, Tracer
+from .tracer import CALLS_PER_CHECK, Listener, Tracer
 
 EXPORT = "kineto.json"
 
@@ -40,7 +40,7 @@ _TOO_LONG = "it ran too much Python or too many modules to hold all its events i
 _MADE_WAY = "another PyTorch profiler started during it, and only one can run"
 
 
-class TorchWindow(Window):
+class TorchWindow(Window, Listener):
     BUILDER = "pytorch"
     WRITES_WARM_UP = True
 
@@ -78,8 +78,8 @@ class TorchWindow(Window):
             if call:
                 self._census.look_at((call.args, call.kwargs), "input")
             self._tracer = self._tracer_of_this_thread()
-            self._profiler = internals.Profiler(self._kernels_of, self._make_way)
-            self._profiler.start()
+            self._profiler = internals.Profiler()
+            self._profiler.start(self._kernels_of, self._make_way)
         if self._accelerator:
             self._follow_recomputation()
         self._opened_cpu_ns = time.thread_time_ns()
@@ -130,7 +130,7 @@ class TorchWindow(Window):
         if not self._kernels_of and self._needs_kernels(last.number + 1) and devices.in_use():
             return True
         if last.kept:
-            return len(self.steps) > MAX_STEPS or self._module_calls() > MAX_MODULE_CALLS
+            return sum(step.kept for step in self.steps) >= MAX_STEPS or self._module_calls() > MAX_MODULE_CALLS
         if self.plan.keeps(last.number + 1):
             # A pause here would drain the GPU's queue, or let a loader's workers get ahead.
             is_large = len(self._tracer.lines) + len(self._tracer.modules) > 2 * _LARGE_LEAD_IN
@@ -167,6 +167,8 @@ class TorchWindow(Window):
                 if generator.gi_frame and not generator.gi_running:
                     frames.drop_copy_of_variables(generator.gi_frame)
         self._closed = True
+        for tracer in self._tracers.values():
+            tracer.release()
 
     def forget(self) -> None:
         if self._profiler and not self._closed:
