@@ -214,7 +214,7 @@ def test_without_kernels_the_report_does_not_say_that_nothing_stands_out(browser
     stepstats.report(whole, tmp_path / "whole.html")
     stepstats.report(dataclasses.replace(whole, ops=copies), tmp_path / "blind.html")
     with opened(browser, tmp_path / "whole.html") as page:
-        expect(page.locator(".figures")).to_contain_text(re.compile(r"80\.0 ms.*GPU:0 busy\s*100%"))
+        expect(page.locator(".figures")).to_contain_text(re.compile(r"80\.0\sms.*GPU:0 busy100%"))
         expect(page.get_by_text("Nothing stands out")).to_have_count(1)
     with opened(browser, tmp_path / "blind.html") as page:
         expect(page.get_by_text("the times are the host's")).to_have_count(1)
