@@ -2,6 +2,8 @@
 
 import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +16,24 @@ import stepstats
 from stepstats.recording.onnx_model import make_feeds
 
 MIB = 1 << 20
+# With one thread, processor time is the time that a machine with nothing else to do would take.
+JOB = """
+import json, statistics, sys, time, numpy, onnxruntime
+def timed(function, *args):
+    start = time.thread_time()
+    return function(*args), time.thread_time() - start
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1
+session, loading_s = timed(onnxruntime.InferenceSession, sys.argv[1], options)
+feeds = {value.name: numpy.ones((4, 128), "int64") for value in session.get_inputs()}
+steps_s = [timed(session.run, None, feeds)[1] for _ in range(7)]
+peak_kib = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+print(json.dumps({
+    "making the session, s": loading_s,
+    "a kept step, ms": 1000 * statistics.median(steps_s[2:]),
+    "the job's peak RSS, MiB": peak_kib / 1024,
+}), flush=True)
+"""
 
 
 def seconds(function, *args):
@@ -55,7 +75,24 @@ def main():
     print(f"arena's peak                    {memory['counter_peak_bytes'] / MIB:.1f} MiB")
     print(f"  of which held before any run  {arena_at_rest(path, feeds) / MIB:.1f} MiB")
     print(f"timed run / plain run           {timed_s / plain_s:.2f}")
-    print(f"recording a step / plain run    {recording_s / plain_s:.1f}")
+    print(f"Recorder's step / plain run     {recording_s / plain_s:.1f}")
+    compare_jobs(path)
+
+
+def compare_jobs(path):
+    """The same script alone and under `stepstats record`, in turns."""
+    with tempfile.TemporaryDirectory() as folder:
+        plain = [sys.executable, "-c", JOB, path]
+        recorded = [sys.executable, "-m", "stepstats", "record", "--force", "-o", folder, "--"]
+        rounds = [(figures(plain), figures([*recorded, *plain])) for _ in range(3)]
+    for name in rounds[0][0]:
+        alone, under = (statistics.median(pair[n][name] for pair in rounds) for n in (0, 1))
+        print(f"{name:<31} {alone:.3g} alone, {under:.3g} under record")
+
+
+def figures(command):
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[0])
 
 
 def arena_at_rest(path, feeds):

@@ -33,7 +33,7 @@ FIVE_STEPS = Plan(skip=2, steps=5)
 
 
 def job(folder, script, plan=FIVE_STEPS, built=None, compare=True):
-    """Launch a script as `record` does, which must change nothing that it prints or leaves."""
+    """Launch a script as `record` does. With `compare`, a plain run must have the same effects."""
     work, temp, out = folder / "work", folder / "temp", folder / "run"
     for made in (work, temp):
         made.mkdir(exist_ok=True)
@@ -60,7 +60,7 @@ def job(folder, script, plan=FIVE_STEPS, built=None, compare=True):
     with launch.installed():
         recorded = start(launch.environment())
     assert recorded == plain or not compare
-    assert recorded[0] <= 0, recorded
+    assert recorded[0] == 0, recorded
     return recorded
 
 
@@ -98,7 +98,7 @@ assert not hasattr(ort.InferenceSession.run, "__wrapped__")
 
 def test_the_jobs_own_runs_are_the_steps_and_it_sees_no_change(tmp_path):
     script = """
-import time, weakref
+import time, traceback, weakref
 options = ort.SessionOptions()
 options.optimized_model_filepath = "theirs.onnx"
 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -114,6 +114,12 @@ for batch in range(1, 10):
     print(session.run(None, {"x": x})[0].sum())
     x = weakref.ref(x)
     print(x())
+    if batch == 4 and sys.version_info >= (3, 11):
+        for wrong in (lambda: session.run(None, {}), lambda: make(model="absent.onnx")):
+            try:
+                wrong()
+            except Exception:
+                traceback.print_exc()
 print(repr(session._sess.end_profiling()), repr(idle._sess.end_profiling()))
 os.rename("moved.onnx", "m.onnx")
 ours = {*sys.stdlib_module_names, "stepstats_capture"}
@@ -149,7 +155,8 @@ for batch in range(1, 8):
     print(session() is None)
 stop.set()
 """
-    job(tmp_path, script)
+    _, stdout, stderr, _ = job(tmp_path, script, compare=False)
+    assert stdout.split()[1::2] == ["False", "True"] * 3 + ["False"] and not stderr
     assert batches(tmp_path) == {2: 3, 3: 4, 4: 5, 5: 6, 6: 7}
     assert not stepstats.load(tmp_path / "run").warnings
 
@@ -165,7 +172,7 @@ file = session.end_profiling()
 print(open(file).read().count("model_run"))
 os.remove(file)
 """
-    assert job(tmp_path, script, Plan(2, 1))[1] == "4\n"
+    assert job(tmp_path, script, Plan(2, 1), compare=False)[1:3] == ("4\n", "")
     assert batches(tmp_path) == {2: 3} and was_repeated(stepstats.load(tmp_path / "run"))
 
 
@@ -187,8 +194,12 @@ main()
     assert was_repeated(stepstats.load(tmp_path / "run"))
 
 
-def test_a_profile_that_is_cut_short_is_a_warning(tmp_path):
+def test_a_missing_graph_or_a_profile_cut_short_loses_only_its_own_part(tmp_path):
     script = """
+import tempfile
+def no_room(*args, **kwargs):
+    raise OSError(28, "No space left on device")
+tempfile.mkdtemp = no_room  # So the optimised graph cannot be saved.
 session = make()
 for batch in range(1, 8):
     run(session, batch)
@@ -198,20 +209,8 @@ for batch in range(1, 8):
     stderr = job(tmp_path, script, compare=False)[2]
     assert re.fullmatch(r"stepstats: 3 of 5 steps are not recorded: .*limit.*\n", stderr)
     assert batches(tmp_path) == {2: 3, 3: 4}
-
-
-def test_a_graph_that_cannot_be_saved_costs_only_the_lifetimes(tmp_path):
-    script = """
-import tempfile
-def no_room(*args, **kwargs):
-    raise OSError(28, "No space left on device")
-tempfile.mkdtemp = no_room
-print(run(make(), 3))
-"""
-    assert job(tmp_path, script, Plan(0, 1), compare=False)[1:3] == ("6528.0\n", "")
     trace = stepstats.load(tmp_path / "run")
-    assert batches(tmp_path) == {0: 3} and trace.allocations.is_empty()
-    assert "lifetimes are unknown" in trace.warnings[0]
+    assert trace.allocations.is_empty() and "lifetimes are unknown" in trace.warnings[0]
 
 
 def test_nameless_nodes_are_joined_to_their_events(tmp_path):

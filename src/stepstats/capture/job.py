@@ -37,7 +37,8 @@ class Finished(SystemExit):
 
 class Job:
     def __init__(self, launch_folder: str) -> None:
-        self._launch_folder = Path(launch_folder)
+        # The launcher removes it however the job ends, so it also serves for temporary files.
+        self.scratch = self._launch_folder = Path(launch_folder)
         self._settings = json.loads((self._launch_folder / SETTINGS_FILE).read_text())
         self.plan = Plan(**self._settings["plan"])
         # By runtime, what to tell the user if no step is found.

@@ -9,6 +9,7 @@ import onnxruntime
 from .. import identity
 from ..job import Job
 from ..patches import Patches
+from ..tracebacks import unseen
 from ..window import Call
 from . import profiles
 from .window import OnnxWindow
@@ -32,4 +33,4 @@ def hook(job: Job) -> None:
             return target(*args, **kwargs)
         return job.run(UNIT, OnnxWindow, Call(target, args, kwargs))
 
-    patches.replace(onnxruntime.InferenceSession, "run", run)
+    patches.replace(onnxruntime.InferenceSession, "run", unseen(run))

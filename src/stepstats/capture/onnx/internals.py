@@ -28,8 +28,8 @@ def native(session: Any) -> Any:
 
 def plain_method(name: str) -> Callable[..., Any]:
     """ONNX Runtime's own. A subclass's, or a wrapper, would repeat its side effects."""
-    method: Callable[..., Any]
-    method = getattr(onnxruntime.capi.onnxruntime_inference_collection.Session, name)
+    base = onnxruntime.capi.onnxruntime_inference_collection.Session
+    method: Callable[..., Any] = getattr(base, name)
     return method
 
 
@@ -59,8 +59,13 @@ def options_as_made(native_session: Any) -> Any:
 
 def copy_of(options: Any) -> Any:
     """As `options_as_made`. Only a session can copy options, so this begins to make one."""
+    return options_as_made(load_only(empty_model(), options))
+
+
+def load_only(model: Model, options: Any) -> Any:
+    """A native session that has read its model, and has neither optimised it nor any provider."""
     binding = onnxruntime.capi._pybind_state
-    return options_as_made(binding.InferenceSession(options, empty_model(), False, False))
+    return binding.InferenceSession(options, model, isinstance(model, str), False)
 
 
 def run_unchecked(session: Any, feeds: Mapping[str, Any], run_options: Any) -> None:

@@ -86,7 +86,7 @@ def _outline_graph(graph: memoryview, outline: Outline) -> bytes:
 
 def _outline_node(node: memoryview, outline: Outline) -> bytes:
     outline.node_count += 1
-    is_constant = _only(node, _NODE_OP) == b"Constant"
+    is_constant = bytes(_only(node, _NODE_OP)) == b"Constant"
     parts: list[bytes | memoryview] = []
     for number, value, whole in _fields(node):
         if number in (_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OP) or (
@@ -126,7 +126,7 @@ def _edit_node(node: memoryview, index: int, taken: set[bytes] | None) -> bytes 
     fields = list(_fields(node))
     attributes = [value for number, value, _ in fields if number == _NODE_ATTRIBUTE]
     can_train = op in _DROPOUTS and sum(number == _NODE_INPUT for number, _, _ in fields) > 2
-    if can_train and all(_only(value, _ATTRIBUTE_NAME) != b"seed" for value in attributes):
+    if can_train and all(bytes(_only(value, _ATTRIBUTE_NAME)) != b"seed" for value in attributes):
         seed = _sized(_ATTRIBUTE_NAME, b"seed") + _integer(_ATTRIBUTE_INTEGER, index)
         added += _sized(_NODE_ATTRIBUTE, seed + _integer(_ATTRIBUTE_TYPE, _INTEGER_TYPE))
 
@@ -147,7 +147,7 @@ def _view(model: Model) -> memoryview:
     else:
         with Path(model).open("rb") as file:
             view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    if view[4:8] == b"ORTM":
+    if bytes(view[4:8]) == b"ORTM":
         raise ValueError("not a protobuf")
     return view
 

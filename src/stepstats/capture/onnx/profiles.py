@@ -16,6 +16,7 @@ import onnxruntime
 from .. import identity
 from ..faults import Warn, attempt, reraise_the_jobs
 from ..patches import Patches
+from ..tracebacks import unseen
 from . import internals, optimised, options
 from .models import Outline, outline_of
 
@@ -165,14 +166,14 @@ def install(patches: Patches, folder: Path, warn: Warn, is_wanted: Callable[[], 
     atexit.register(_drop_all)
     patches.on_undo(functools.partial(atexit.unregister, _drop_all))
     patches.on_undo(_drop_all)
-    patches.replace(kind, internals.CREATE, create)
+    patches.replace(kind, internals.CREATE, unseen(create))
     patches.replace(kind, "end_profiling", end_profiling)
     for name in filter(functools.partial(hasattr, kind), _RUN_METHODS):
-        patches.replace(kind, name, _counted(getattr(kind, name)))
+        patches.replace(kind, name, unseen(_counted(getattr(kind, name))))
     for name in dir(onnxruntime.SessionOptions):
         if name.startswith(("add_initializer", "add_external_initializers")):
             lend = _noting_the_loan(getattr(onnxruntime.SessionOptions, name))
-            patches.replace(onnxruntime.SessionOptions, name, lend)
+            patches.replace(onnxruntime.SessionOptions, name, unseen(lend))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=maker.after_fork)
 
@@ -192,6 +193,9 @@ class _Maker:
                 create(session)
                 return
             graph = optimised.graph_for(session, create, providers, self._scratch)
+            if graph is None and not _loads(session, given):
+                create(session)  # It will raise. With profiling on, it would log an error too.
+                return
             prefix = self._scratch / _new_prefix()
             before_ns = [clock() for clock in _CLOCKS]
             internals.set_options(session, given)
@@ -207,6 +211,16 @@ class _Maker:
         for key, profile in list(_profiles.items()):
             if not attempt(profile.after_fork, "a child shares its parent's profile", self._warn):
                 _profiles.pop(key, None)
+
+
+def _loads(session: Any, given: Any) -> bool:
+    try:
+        with options.changed(given, log_severity_level=options.FATAL_ONLY):
+            internals.load_only(internals.model_of(session) or b"", given)
+    except Exception as error:
+        reraise_the_jobs(error)
+        return False
+    return True
 
 
 def _adopt(session: Any, prefix: Path, before_ns: list[int], graph: Outline | None) -> None:
