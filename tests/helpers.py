@@ -7,6 +7,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,11 @@ FIXTURES = ROOT / "tests" / "fixtures"
 SHARED = ROOT.parent / "shared" / "traces"
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/traces is absent")
+
+
+def needs(module):
+    """Skips a test in the environment of the lowest versions, which has no runtime."""
+    return pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
 
 
 def require_program(name):

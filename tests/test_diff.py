@@ -7,7 +7,7 @@ from html import escape
 
 import polars as pl
 import pytest
-from helpers import FIXTURES, answer, output, stepstats_process
+from helpers import FIXTURES, answer, needs, output, stepstats_process
 from markdown_it import MarkdownIt
 
 import stepstats
@@ -243,7 +243,7 @@ def test_every_format_equals_itself_and_compares_with_the_others():
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    import onnxruntime
+    onnxruntime = pytest.importorskip("onnxruntime")
     import torch
     from torch import nn
 
@@ -280,6 +280,7 @@ def test_a_sleep_fails_the_gate_and_names_its_module(runs):
     assert "Passed" in output("diff", runs / "slow", runs / "base", "--fail-over", "time=10%")
 
 
+@needs("torch")
 def test_a_sleep_after_a_modules_last_op_is_still_its_own(tmp_path):
     import torch
 
@@ -298,6 +299,7 @@ def test_a_sleep_after_a_modules_last_op_is_still_its_own(tmp_path):
     assert answer("path", tmp_path / "slow")["modules"][0]["name"] == "0"
 
 
+@needs("torch")
 def test_time_before_the_first_op_counts(tmp_path):
     import torch
 

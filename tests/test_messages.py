@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from google.protobuf import descriptor_pb2
-from helpers import ROOT
+from helpers import ROOT, needs
 
 from stepstats import messages
 
@@ -44,6 +44,7 @@ def described(descriptor):
     }
 
 
+@needs("tensorflow")
 def test_every_field_and_enum_value_is_tensorflows():
     from tensorflow.core.protobuf import config_pb2
 
@@ -76,6 +77,7 @@ def python(code):
 
 
 @pytest.mark.parametrize("imports", [(OURS, THEIRS), (THEIRS, OURS)], ids=["before", "after"])
+@needs("tensorflow")
 def test_imports_beside_tensorflow(imports):
     assert python("\n".join([*imports, EXCHANGE])) == "cpu"
 
@@ -87,6 +89,7 @@ def test_imports_no_framework():
     )
 
 
+@needs("grpc_tools")
 def test_generated_modules_and_stubs_are_current(tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts/generate_messages.py", tmp_path], check=True)
 

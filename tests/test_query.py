@@ -76,8 +76,8 @@ def test_a_statement_cannot_change_the_trace(trace):
 
 def test_every_value_is_valid_json():
     sql = """SELECT CAST('NaN' AS double) AS nan, CAST(step AS double) / 0 AS inf, 1.5 AS exact,
-        ARRAY[CAST('-inf' AS double)] AS nested, DATE '2020-01-02' AS day, x'0aff' AS raw
-        FROM steps LIMIT 1"""
+        ARRAY_AGG(CAST(-step AS double) / 0) AS nested, DATE '2020-01-02' AS day, x'0aff' AS raw
+        FROM steps GROUP BY step LIMIT 1"""
     result = json.loads(output("query", RECORDING, sql, "--json"), parse_constant=pytest.fail)
     assert result["rows"] == [
         {

@@ -6,7 +6,6 @@ import pickle
 import random
 import runpy
 
-import onnx
 import pytest
 from helpers import FIXTURES, ROOT, SHARED, expected, needs_shared, stepstats_process
 
@@ -53,7 +52,8 @@ def keys(trace):
 
 
 def test_every_reader_has_a_fixture():
-    assert {reader.FORMAT for reader in READERS} == set(FORMATS.values())
+    """Raw files are private to a version, so their test makes them afresh."""
+    assert {reader.FORMAT for reader in READERS} == {*FORMATS.values(), "raw files"}
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -173,6 +173,7 @@ def test_workers_with_several_windows(tmp_path, own_ranks):
 
 @pytest.mark.parametrize("named", [True, False])
 def test_the_optimised_model_gives_lifetimes(tmp_path, named):
+    onnx = pytest.importorskip("onnx")
     model, events = onnx.load(TRACES / "optimised.onnx"), json.loads(PROFILE.read_text())
     if not named:
         for node in model.graph.node:

@@ -1,17 +1,18 @@
 """Reading and converting TensorFlow's RunMetadata."""
 
 import gzip
-import io
 import json
 import random
+from collections.abc import MutableSequence
 
 import pytest
-from google.protobuf import json_format, proto, text_format
+from google.protobuf import json_format, text_format
 from google.protobuf.descriptor import FieldDescriptor as Field
+from google.protobuf.internal.encoder import _VarintBytes
 from helpers import SHARED, expected, needs_shared
 
 import stepstats
-from stepstats.messages import RunMetadata
+from stepstats.messages import AttrValue, RunMetadata
 
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 GPU = "/job:localhost/replica:0/task:0/device:GPU:0"
@@ -48,9 +49,7 @@ def encoded(message, encoding):
         return json_format.MessageToJson(message).encode()
     if encoding == "pb":
         return message.SerializeToString()
-    stream = io.BytesIO()
-    proto.serialize_length_prefixed(message, stream)
-    return stream.getvalue()
+    return _VarintBytes(message.ByteSize()) + message.SerializeToString()
 
 
 @pytest.fixture
@@ -109,9 +108,11 @@ def fill(message, rng, filled):
             else:
                 value[random_scalar(key, rng)] = random_scalar(item, rng)
         elif inner:
-            for child in [value.add(), value.add()] if field.is_repeated else [value]:
+            for child in (
+                [value.add(), value.add()] if isinstance(value, MutableSequence) else [value]
+            ):
                 fill(child, rng, filled)
-        elif field.is_repeated:
+        elif isinstance(value, MutableSequence):
             value.extend(random_scalar(field, rng) for _ in range(2))
         else:
             setattr(message, field.name, random_scalar(field, rng))
@@ -302,7 +303,7 @@ def named_edges(trace):
 
 
 def test_edges_pass_through_send_and_recv(load):
-    attr = {"tensor_name": {"s": b"edge_5_split"}}
+    attr = {"tensor_name": AttrValue(s=b"edge_5_split")}
     graphs = [
         {"node": [{"name": "split/_0", "op": "_Send", "input": ["split:1"], "attr": attr}]},
         {"node": [{"name": "split/_1", "op": "_Recv", "attr": attr}]},

@@ -239,7 +239,7 @@ def read(source: Source) -> Trace:
             own = [event for event in metadata if event.name == _PREFIX + name]
             lists = _args(own, {column: pl.List(dtype) for column, dtype in columns.items()})
             lists = lists.drop(c.name for c in lists if c.name in _ADDED and c.has_nulls())
-            parts[name].append(lists.explode(lists.columns))
+            parts[name].append(lists.explode(lists.columns, empty_as_null=False))
     tables = {name: pl.concat(rows, how="diagonal", rechunk=True) for name, rows in parts.items()}
     ops = tables["ops"].sort("id")
     # The tables point into each other by row, so a part of them would give wrong answers.

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+import msgspec
 import polars as pl
 from google.protobuf.message import DecodeError
 
@@ -184,5 +185,5 @@ def reading(source: Source) -> Iterator[None]:
         raise source.error("there is not enough memory to read it") from error
     except DecodeError as error:
         raise source.damaged("it is cut short or corrupt, and does not parse") from error
-    except (ValueError, OverflowError, pl.exceptions.PolarsError) as error:
+    except (ValueError, OverflowError, msgspec.DecodeError, pl.exceptions.PolarsError) as error:
         raise source.damaged(error) from error

@@ -301,7 +301,7 @@ def _node_names(ops: pl.DataFrame) -> pl.Series:
     names = (
         pl.DataFrame({"base": bases, "count": counts})
         .select("base", turn=pl.int_ranges("count"))
-        .explode("turn")
+        .explode("turn", empty_as_null=False)
         .select(pl.when(turn == 0).then("base").otherwise(pl.format("{}-{}", "base", turn)))
     )
     name_of = pl.Series((counts.cumsum() - counts)[base_of] + turn_of)

@@ -18,7 +18,7 @@ _ADDRESS = re.compile(r"((tcp|tls|ucx|wss?)://)?([\w.-]+|\[[\w:.%]+\]):\d{1,5}")
 
 def results(
     work: Callable[[Path], Any], paths: list[Path], address: str
-) -> Generator[tuple[Path, Any] | None]:
+) -> Generator[tuple[Path, Any] | None, None, None]:
     try:
         import distributed
     except ImportError:
@@ -47,7 +47,7 @@ def results(
 
 def _gathered(
     client: Any, work: Callable[[Path], Any], paths: list[Path], killed: type[Exception]
-) -> Generator[tuple[Path, Any] | None]:
+) -> Generator[tuple[Path, Any] | None, None, None]:
     finished: SimpleQueue[Any] = SimpleQueue()
     waiting = {}
     for future, path in zip(client.map(work, paths, pure=False), paths, strict=True):

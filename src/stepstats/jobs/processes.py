@@ -21,7 +21,9 @@ import polars as pl
 MAX_WORKERS = 8
 
 
-def results(work: Callable[[Path], Any], paths: list[Path]) -> Generator[tuple[Path, Any] | None]:
+def results(
+    work: Callable[[Path], Any], paths: list[Path]
+) -> Generator[tuple[Path, Any] | None, None, None]:
     cores = pl.thread_pool_size()
     count = min(cores, MAX_WORKERS, len(paths))
     queue, retried = deque(paths), set()

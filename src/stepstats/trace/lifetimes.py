@@ -112,7 +112,7 @@ def split_by_step(
     rows = (
         allocations.with_columns(first=place("alloc_ns", 0), last=place("free_ns", len(steps) - 1))
         .with_columns(at=pl.int_ranges("first", pl.max_horizontal("first", "last") + 1))
-        .explode("at")
+        .explode("at", empty_as_null=False)
     )
     rows = rows.with_columns(
         *(

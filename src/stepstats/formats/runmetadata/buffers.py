@@ -182,7 +182,7 @@ def _categorised(allocations: pl.DataFrame, ops: pl.DataFrame, edges: pl.DataFra
         .then(pl.lit("parameter"))
         .when(maker["op"].is_in(["_Arg", "Placeholder"]))
         .then(pl.lit("input"))
-        .when((maker["phase"] == "backward") & pl.col("id").is_in(updates.implode()))
+        .when(pl.col("id").is_in(updates.implode()) & (maker["phase"] == "backward"))
         .then(pl.lit("gradient"))
     )
     return lifetimes.with_categories(allocations.with_columns(category=category), ops)

@@ -19,9 +19,9 @@ _FIELD = (
     rb"(dev_?[sS]tats|step_?[sS]tats|cost_?[gG]raph|(?:partition|function)_?[gG]raphs"
     rb"|session_?[mM]etadata)"
 )
-_TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+" + _FIELD + rb"\s*:?\s*[{<\[]")
+_TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*" + _FIELD + rb"\s*:?\s*[{<\[]")
 # Some tools dump the JSON a second time, which makes it one string with escapes.
-_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s*"?\{(?:\s|\\[nrt])*+\\?"' + _FIELD + rb'\\?"')
+_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s*"?\{(?:\s|\\[nrt])*\\?"' + _FIELD + rb'\\?"')
 _NAME = re.compile(rb"[ -~]+")
 
 
@@ -74,7 +74,7 @@ def _wrapped(payload: bytes, bare: bool) -> bytes:
 
 
 def _parse_text(text: str, message: Message, lenient: bool) -> None:
-    text_format.Parse(text, message, allow_unknown_field=lenient, max_recursion_depth=100)
+    text_format.Parse(text, message, allow_unknown_field=lenient)
 
 
 def _parse_json(text: str, message: Message, lenient: bool) -> None:

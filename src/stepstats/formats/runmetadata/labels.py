@@ -20,7 +20,9 @@ def split(executions: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     rows = executions.with_columns(call.struct.rename_fields(["op", "input"]).struct.unnest())
     is_call = rows.select(label.str.ends_with(")") & pl.col("input").is_not_null()).to_series()
     lists = rows.select("record", "input").filter(is_call, pl.col("input") != "")
-    inputs = parsed(lists.with_columns(pl.col("input").str.split(", ")).explode("input"))
+    inputs = parsed(
+        lists.with_columns(pl.col("input").str.split(", ")).explode("input", empty_as_null=False)
+    )
     # A slice of a label would keep all the labels in memory.
     op = rows["op"].cast(pl.Enum(rows["op"].drop_nulls().unique())).cast(pl.String)
     if not is_call.all():

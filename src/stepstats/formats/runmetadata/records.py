@@ -121,6 +121,6 @@ def _with_shapes(outputs: pl.DataFrame) -> pl.DataFrame:
     protos = columns.decode(TensorShapeProto, encoded.to_list())
     shapes = protos.select(pl.when(~pl.col("unknown_rank")).then(sizes)).to_series()
     places = outputs["shape"].replace_strict(
-        encoded, range(len(encoded)), default=None, return_dtype=pl.UInt32
+        encoded, pl.int_range(len(encoded), dtype=pl.UInt32, eager=True), default=None
     )
     return outputs.with_columns(shape=shapes.gather(places))
