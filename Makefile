@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 
-.PHONY: demo test lint bench messages web
+.PHONY: demo test test-slow test-versions lint bench messages web
 
 demo: .venv/.demo
 	$(BIN)/stepstats record --force -o runs/demo examples/train_transformer.py
 	$(BIN)/stepstats report --force -o runs/demo.html runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+# These two need micromamba, and keep the environments that they make in .environments_cache.
+test-slow: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+test-versions: .venv/.dev
+	$(BIN)/pytest -v --all-versions tests/test_old_environments.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
