@@ -7,10 +7,12 @@ beside the inferred peak.
 import statistics
 import tempfile
 import time
+from contextlib import suppress
 
 import keras
 import numpy as np
 import polars as pl
+import tensorflow as tf
 from keras import layers
 
 import stepstats
@@ -42,6 +44,9 @@ expected_flops = 2 * BATCH * (3 * sum(products) - products[0])
 
 
 def seconds(run):
+    # The allocator's peak counts as a step's only if the step raises it.
+    with suppress(ValueError):
+        tf.config.experimental.reset_memory_stats("CPU:0")
     start = time.perf_counter()
     run(model.train_on_batch, *batch)
     return time.perf_counter() - start

@@ -4,6 +4,7 @@ import inspect
 import os
 import subprocess
 import sys
+import weakref
 from itertools import pairwise
 
 import keras
@@ -11,8 +12,13 @@ import numpy as np
 import polars as pl
 import pytest
 import tensorflow as tf
+from windows import record_one_window
 
 import stepstats
+from stepstats.capture.tensorflow import internals
+from stepstats.capture.tensorflow.function import FunctionWindow
+from stepstats.capture.window import Call
+from stepstats.formats.raw.read import build
 from stepstats.formats.runmetadata import read
 
 pytestmark = pytest.mark.filterwarnings("error::stepstats.errors.RecordingWarning")
@@ -269,6 +275,67 @@ def test_an_error_passes_through_and_recording_goes_on():
     assert "CheckNumerics" in trace_of(recorder).ops["op"]
 
 
+def test_steps_share_a_window_whose_files_hold_no_values_unless_graphs_are_wanted(tmp_path):
+    secret = RANDOM.standard_normal((32, 32), np.float32)
+    step = tf.function(lambda x: x @ secret, input_signature=[tf.TensorSpec([None, 32])])
+    calls = [Call(step, [tf.ones((rows, 32))], {}) for rows in (8, 8, 24)]
+    for graphs in (True, False):
+        window = record_one_window(tmp_path, FunctionWindow, calls, record_partition_graphs=graphs)
+        stored = b"".join(file.read_bytes() for file in window.folder.iterdir())
+        assert (secret[0].tobytes() in stored) == graphs
+    flops = [built.trace.ops["flops"].drop_nulls().to_list() for built in build(window)]
+    assert flops == [[2 * 8 * 32 * 32], [2 * 24 * 32 * 32]]
+
+
+def test_a_tensor_goes_when_the_step_drops_it():
+    inner, gone = tf.function(lambda x: x + 1), []
+
+    class Model(keras.Model):
+        def step(self):
+            x = tf.sin(tf.ones(4))
+            reference = weakref.ref(x)
+            x = inner(x) + tf.cos(x)
+            gone.append(reference() is None)
+
+    inner(tf.ones(4))
+    _, trace = record(Model().step)
+    assert gone == [True]
+    assert trace.tensors["shape"].to_list().count([4]) >= 4
+
+
+def test_arguments_of_any_type_have_a_stand_in():
+    def numbers():
+        return tf.data.Dataset.range(3)
+
+    @tf.function
+    def step(text, half, dataset, iterator):
+        return tf.strings.length(text), tf.sin(half), dataset.cardinality(), next(iterator)
+
+    class Model(keras.Model):
+        def step(self):
+            return step(tf.constant(["a"]), tf.ones(7, tf.bfloat16), numbers(), iter(numbers()))
+
+    _, trace = record(Model().step)
+    assert not [warning for warning in trace.warnings if "no edges" in warning]
+    sines = trace.tensors.join(trace.ops.filter(op="Sin"), left_on="op_id", right_on="id")
+    assert sines.select("dtype", "shape").rows() == [("bfloat16", [7])]
+
+
+@pytest.mark.parametrize(
+    ("private", "lost", "flops"),
+    [("enable_graph_collection", "no edges", None), ("get_graph_debug_info", "source lines", 1024)],
+)
+def test_a_missing_private_call_costs_one_feature(monkeypatch, private, lost, flops):
+    step = tf.function(lambda x: x @ x)
+    step(tf.eye(8))
+    monkeypatch.delattr(type(internals._context()), private)
+    result, trace = record(step, tf.eye(8))
+    assert_identical(result, tf.eye(8))
+    assert lost in trace.warnings[0]
+    assert trace.ops.filter(pl.col("op").str.ends_with("MatMul"))["flops"].to_list() == [flops]
+    assert trace.allocators["baseline_known"].all() == (flops is not None)
+
+
 def test_a_profiler_of_the_users_is_left_running(tmp_path):
     with tf.profiler.experimental.Profile(str(tmp_path)), pytest.warns(match="not recorded"):
         assert stepstats.Recorder().run(tf.function(lambda x: x + 1), tf.constant(1)) == 2
@@ -291,10 +358,20 @@ for skip in (0, 1):
         stepstats.Recorder(f"{sys.argv[1]}/{skip}", skip=skip).run(step, tf.ones((512, 1024)))
     except tf.errors.ResourceExhaustedError as error:
         print(*error.__notes__)
+
+# The first of these sets the allocator's peak, and the second stays below it.
+repeat = tf.function(lambda x, times: tf.reduce_sum(tf.tile(x, [times, 1])))
+recorder = stepstats.Recorder(f"{sys.argv[1]}/peaks")
+for times in (24, 2):
+    recorder.run(repeat, tf.ones((256, 1024)), times)
+print(tf.config.experimental.get_memory_info("CPU:0")["peak"])
 """
 
 
-def test_out_of_memory(tmp_path):
+@pytest.fixture(scope="module")
+def counted(tmp_path_factory):
+    """The folder and the output of a script whose allocator has a limit, and keeps a count."""
+    tmp_path = tmp_path_factory.mktemp("counted")
     (tmp_path / "failing.py").write_text(FAILING)
     # The limit is on an allocator that oneDNN would replace.
     limit = {
@@ -304,7 +381,21 @@ def test_out_of_memory(tmp_path):
     }
     command = [sys.executable, tmp_path / "failing.py", tmp_path]
     done = subprocess.run(command, env=os.environ | limit, capture_output=True, text=True)
-    assert done.stdout.count("Current usage from device") == 2, done.stderr
+    assert done.returncode == 0, done.stderr
+    return tmp_path, done.stdout
+
+
+def test_the_allocators_peak_is_read_but_never_reset(counted):
+    folder, printed = counted
+    users_peak = int(printed.split()[-1])
+    assert users_peak >= 24 << 20
+    peaks = stepstats.load(folder / "peaks").allocators.sort("step")["counter_peak_bytes"]
+    assert peaks.to_list() == [users_peak, None]
+
+
+def test_out_of_memory(counted):
+    tmp_path, printed = counted
+    assert printed.count("Current usage from device") == 2
     for skip in (0, 1):
         trace = stepstats.load(tmp_path / str(skip))
         (failure,) = trace.failures.to_dicts()

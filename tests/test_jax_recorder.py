@@ -8,22 +8,30 @@ import runpy
 import subprocess
 import sys
 import time
+import weakref
 from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import polars as pl
 import pytest
 from helpers import ROOT, SHARED, needs_shared, stepstats_process
+from windows import record_one_window
 
 import stepstats
 from stepstats.capture.jax.observed import Planned, ProgramFacts
+from stepstats.capture.window import Call
 from stepstats.errors import RecordingWarning
 from stepstats.formats.raw.jax import flops as formulas
 from stepstats.formats.raw.jax import timeline
 from stepstats.formats.raw.jax.hlo import Module
 from stepstats.formats.raw.jax.program import Program
+from stepstats.formats.raw.read import build
 from stepstats.formats.xspace import planes
 
 jax = pytest.importorskip("jax")
+from stepstats.capture.jax.window import JaxWindow  # noqa: E402
+
 jnp = jax.numpy
 model = runpy.run_path(str(ROOT / "benchmarks" / "jax_model.py"))
 SIZES = {"layers": 2, "width": 64, "batch": 4, "length": 32, "words": 512}
@@ -248,7 +256,7 @@ CONV = "window={size=3x3}, dim_labels=b01f_o01i->b01f"
     ],
 )
 def test_library_calls(target, shapes, extra, flops):
-    from jaxlib._hlo import hlo_module_from_text
+    hlo_module_from_text = pytest.importorskip("jaxlib._hlo").hlo_module_from_text
 
     text = f"""HloModule m
     ENTRY e {{
@@ -307,6 +315,57 @@ def test_scopes_under_a_checkpoint_and_an_unnamed_update(tmp_path):
     assert trace.ops.filter(op="sort")["phase"].to_list() == ["optimizer"]
 
 
+def test_raw_files_hold_no_values_and_several_steps_share_a_window(tmp_path):
+    secret = np.random.default_rng(0).standard_normal((32, 32), np.float32)
+    function = jax.jit(lambda x: jnp.sin(x @ secret))
+    calls = [Call(function, [jnp.ones((rows, 32))], {}) for rows in (8, 8, 24, 8)]
+    window = record_one_window(tmp_path, JaxWindow, calls)
+    assert not [
+        file for file in window.folder.iterdir() if secret[0].tobytes() in file.read_bytes()
+    ]
+    compiled = function.lower(*calls[0].args).compile().runtime_executable()
+    assert secret[0].tobytes() in compiled.hlo_modules()[0].as_serialized_hlo_module_proto()
+    traces = [built.trace for built in build(window)]
+    assert [t.ops["flops"].sum() for t in traces] == [2 * rows * 32 * 32 for rows in (8, 24, 8)]
+    for trace, step in zip(traces, window.steps, strict=True):
+        assert trace.ops["start_ns"].is_between(step.start_ns, step.end_ns).all()
+
+
+def test_no_argument_is_kept_alive():
+    recorder, x = stepstats.Recorder(), jnp.ones(8)
+    reference = weakref.ref(x)
+    recorder.run(jax.jit(jnp.negative), x)
+    del x
+    assert reference() is None
+
+
+def test_without_a_buffer_assignment_there_are_still_ops(tmp_path, monkeypatch):
+    real = jax.stages.Compiled.memory_analysis
+
+    def totals_only(compiled):
+        sizes = real(compiled)
+        return SimpleNamespace(**{n: getattr(sizes, n) for n in dir(sizes) if "size_in" in n})
+
+    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", totals_only)
+    _, trace, _ = record(tmp_path, jax.jit(jnp.matmul), *[jnp.ones((32, 32))] * 2)
+    assert trace.ops["flops"].sum() == 2 * 32**3
+    assert trace.allocations.is_empty()
+    assert "no edges or lifetimes" in trace.warnings[0]
+
+
+def test_a_profile_with_no_ops_is_not_taken_for_an_idle_step(monkeypatch):
+    def deaf():
+        options = jax.profiler.ProfileOptions()
+        options.host_tracer_level = options.python_tracer_level = 0
+        return sys.modules["jaxlib._profiler"].ProfilerSession(options)
+
+    monkeypatch.setattr("stepstats.capture.jax.internals.start_profiler", deaf)
+    recorder = stepstats.Recorder()
+    with pytest.warns(RecordingWarning, match="saw none of the program's ops"):
+        assert recorder.run(jax.jit(jnp.negative), jnp.ones(3)).tolist() == [-1] * 3
+    assert recorder.run_metadata is None
+
+
 def test_the_users_error_goes_on():
     with pytest.warns(RecordingWarning), pytest.raises(TypeError, match="contracting"):
         stepstats.Recorder().run(jax.jit(jnp.matmul), jnp.ones((2, 3)), jnp.ones((2, 3)))
@@ -322,7 +381,8 @@ def test_inside_another_profile(tmp_path):
 SHARDED = """
 import sys, jax, stepstats
 mesh = jax.sharding.Mesh(jax.devices(), ("data",))
-x = jax.device_put(jax.numpy.ones((128, 64)), jax.NamedSharding(mesh, jax.P("data")))
+rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+x = jax.device_put(jax.numpy.ones((128, 64)), rows)
 stepstats.Recorder(sys.argv[1]).run(jax.jit(lambda x: x.T @ x), x)
 """
 
@@ -377,6 +437,7 @@ def test_record_prints_the_lines_to_add(tmp_path):
     script.write_text("import jax\nprint(jax.jit(lambda x: x + 1)(1))\n")
     done = stepstats_process("record", "-o", tmp_path / "out", script)
     assert done.stdout.startswith("2\n")
+    assert "install stepstats in the script's own environment" in done.stderr
     assert "recorder.run(train_step, *args)" in done.stderr
 
 

@@ -11,9 +11,12 @@ import polars as pl
 import pytest
 import tensorflow as tf
 from helpers import stepstats_process
+from windows import record_one_window
 
 import stepstats
 from stepstats.capture.tensorflow.common import is_out_of_memory, text_of
+from stepstats.capture.tensorflow.session import SessionWindow
+from stepstats.capture.window import Call
 from stepstats.errors import RecordingWarning
 from stepstats.formats import tensorflow_flops
 from stepstats.formats.raw.tensorflow import failure
@@ -245,21 +248,32 @@ with tf1.Session() as session:
 """
 
 
-def test_a_real_failure_is_explained_in_warm_up_too(tmp_path):
+@pytest.fixture(scope="module")
+def plain_process(tmp_path_factory):
+    """The folder and the printed lines of SCRIPT in a plain run, and then of SHORT_OF_MEMORY.
+
+    They share a process because importing TensorFlow is slow.
+    """
+    folder = tmp_path_factory.mktemp("plain")
     cap = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "64"}
     result = subprocess.run(
-        [sys.executable, "-c", SHORT_OF_MEMORY, tmp_path],
+        [sys.executable, "-c", SCRIPT + SHORT_OF_MEMORY, folder],
         env={**os.environ, **cap, "TF_ENABLE_ONEDNN_OPTS": "0"},
         capture_output=True,
         text=True,
         check=False,
     )
     assert result.returncode == 0, result.stderr[-2000:]
-    notes = [json.loads(line)[0] for line in result.stdout.splitlines()]
+    return folder, [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_a_real_failure_is_explained_in_warm_up_too(plain_process):
+    folder, (_, *printed) = plain_process
+    notes = [added[0] for added in printed]
     assert len(notes) == 2
     for skip, note in enumerate(notes):
         assert "Current usage from device" in note and "encoder/large" in note
-        trace = stepstats.load(tmp_path / str(skip))
+        trace = stepstats.load(folder / str(skip))
         [failed] = trace.failures.to_dicts()
         assert (failed["requested_bytes"], failed["device"]) == (64 << 20, "CPU:0")
         assert trace.ops.select("node", "op").row(failed["op_id"]) == ("huge", "Fill")
@@ -303,29 +317,65 @@ def test_an_error_with_no_detail_still_gives_a_failure():
 
 
 SCRIPT = """
-import threading
+import json, os, sys, threading, weakref
+import numpy as np
 import tensorflow as tf
 
 tf1 = tf.compat.v1
 tf1.disable_eager_execution()
-runs = tf1.Variable(0)
-step = runs.assign_add(1, name="count")
+runs, x = tf1.Variable(0), tf1.placeholder(tf.int32, [])
+step = runs.assign_add(x, name="count")
 with tf1.Session() as session:
     session.run(runs.initializer)
-    other = threading.Thread(target=session.run, args=[step])
+    other = threading.Thread(target=session.run, args=[step, {x: 1}])
     other.start()
     other.join()
+    facts = {"windows": [], "feeds_alive": []}
     for _ in range(4):
-        session.run(step)
-    print(session.run(runs), hasattr(tf1.Session.run, "__wrapped__"))
+        feed = np.ones([], np.int32)
+        reference = weakref.ref(feed)
+        session.run(step, feed_dict={x: feed})
+        del feed
+        facts["feeds_alive"].append(reference() is not None)
+        facts["windows"].append(sum(name.startswith("raw-") for name in os.listdir(sys.argv[1])))
+    facts |= {"runs": int(session.run(runs)), "hooked": hasattr(tf1.Session.run, "__wrapped__")}
+print(json.dumps(facts | {"modules": list(sys.modules)}))
 """
 
 
-def test_record_catches_a_scripts_calls_and_then_lets_go(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    options = ["-o", tmp_path / "run", "--skip", 1, "--steps", 2]
-    result = stepstats_process("record", *options, tmp_path / "train.py")
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    """The recording of SCRIPT, and what it printed."""
+    file, out = tmp_path_factory.mktemp("script") / "train.py", tmp_path_factory.mktemp("run")
+    file.write_text(SCRIPT)
+    result = stepstats_process("record", "-o", out, "--skip", 1, "--steps", 2, file, out)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines()[0] == "5 False"
-    counts = stepstats.load(tmp_path / "run").ops.filter(node="count")
-    assert counts["step"].to_list() == [1, 2]
+    return out, json.loads(result.stdout.splitlines()[0])
+
+
+def test_record_catches_a_scripts_calls_in_one_window_and_then_lets_go(script):
+    out, facts = script
+    assert (facts["runs"], facts["hooked"]) == (5, False)
+    assert facts["windows"] == [0, 1, 1, 1]
+    assert not any(facts["feeds_alive"])
+    assert stepstats.load(out).ops.filter(node="count")["step"].to_list() == [1, 2]
+
+
+def test_record_adds_only_capture_and_the_standard_library_to_the_job(script, plain_process):
+    (_, recorded_facts), (_, (plain_facts, *_)) = script, plain_process
+    added = set(recorded_facts["modules"]) - set(plain_facts["modules"])
+    packages = {name.partition(".")[0] for name in added}
+    assert packages - sys.stdlib_module_names == {"stepstats_capture"}
+
+
+def test_raw_files_hold_no_constants_unless_graphs_are_wanted(tmp_path):
+    secret = np.random.default_rng(0).standard_normal((32, 32), np.float32)
+    with tf.Graph().as_default(), tf1.Session() as session:
+        x = tf1.placeholder(tf.float32, [8, 32])
+        calls = [Call(session.run, [x @ secret, {x: np.ones((8, 32))}], {})] * 2
+        for graphs in (True, False):
+            window = record_one_window(
+                tmp_path, SessionWindow, calls, record_partition_graphs=graphs
+            )
+            stored = b"".join(file.read_bytes() for file in window.folder.iterdir())
+            assert (secret[0].tobytes() in stored) == graphs

@@ -38,4 +38,4 @@ def _home(target: Any) -> str:
 def _is_a(value: Any, module: str, *type_names: str) -> bool:
     if module not in sys.modules:
         return False
-    return isinstance(value, tuple(getattr(sys.modules[module], name) for name in type_names))
+    return isinstance(value, tuple(getattr(sys.modules[module], name, ()) for name in type_names))

@@ -10,6 +10,7 @@ from . import hlo
 
 # Where the profiler is, from the newest version to the oldest. Importing JAX has loaded it.
 _PROFILERS = ("jaxlib._profiler", "jaxlib.xla_extension.profiler")
+_VERBOSE = 3
 # In an HloProto.
 _ASSIGNMENT_FIELD = 3
 
@@ -23,6 +24,8 @@ def start_profiler() -> Any:
     options = profiler.ProfileOptions()
     options.python_tracer_level = 0
     options.enable_hlo_proto = False
+    if (0, 6) <= jax.__version_info__ < (0, 8):
+        options.host_tracer_level = _VERBOSE  # At the usual level, a CPU's ops have no events.
     return profiler.ProfilerSession(options)
 
 

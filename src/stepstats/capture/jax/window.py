@@ -87,7 +87,9 @@ class JaxWindow(Window):
         facts = [program.write(folder, at, self.plan) for at, program in enumerate(programs)]
         self.warnings = [warning for program in programs for warning in program.warnings]
         described = {
-            number: JaxStep(program and programs.index(program), self._failures.get(number))
+            number: JaxStep(
+                programs.index(program) if program else None, self._failures.get(number)
+            )
             for number, program in of_steps.items()
         }
         return {"steps": described, "programs": facts}

@@ -45,6 +45,12 @@ def until_finished(ops: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def lacks_markers(events: pl.DataFrame) -> bool:
+    """Whether the pool was used, and nothing says when an op ended."""
+    used = events["line"].str.starts_with(_POOL).any()
+    return used and not events["name"].str.starts_with(_END).any()
+
+
 def _unwritten_marker(events: pl.DataFrame) -> dict[str, int]:
     """The result is ready before the last task ends, so the profile can stop short of its marker.
 

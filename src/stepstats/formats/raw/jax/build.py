@@ -8,6 +8,7 @@ import polars as pl
 
 from stepstats.capture.jax import observed
 from stepstats.capture.window import Step
+from stepstats.errors import StepstatsError
 from stepstats.formats.raw.jax import buffers, failure, timeline
 from stepstats.formats.raw.jax.program import Program
 from stepstats.formats.raw.sidecar import Built, RawWindow
@@ -31,9 +32,7 @@ def build(window: RawWindow) -> Iterator[Built]:
             continue
         assert program is not None
         profile = profile or planes.decode((window.folder / observed.PROFILE_FILE).read_bytes())
-        later_ns = (other.start_ns for other in window.watched if other.start_ns > step.start_ns)
-        ops = timeline.to_ops(profile, program, min(later_ns, default=None))
-        built = Built(step, _trace(step, ops, program, list(profile.warnings)))
+        built = Built(step, _trace(step, profile, program, _span_ns(step, window.watched)))
         if window.plan.record_partition_graphs:
             built.message.function_graphs.append(program.graphs)
         yield built
@@ -46,7 +45,19 @@ def _program(window: RawWindow, position: int, facts: observed.ProgramFacts) -> 
     return _program_from(facts, window.working_folder, files[0].read_bytes(), *optional)
 
 
-def _trace(step: Step, ops: pl.DataFrame, program: Program, warnings: list[str]) -> Trace:
+def _span_ns(step: Step, watched: list[Step]) -> tuple[int, int]:
+    """The step's share of the profile, which only its neighbours limit."""
+    first_ns, last_ns = timeline.WHOLE_PROFILE
+    later_ns = (other.start_ns for other in watched if other.start_ns > step.start_ns)
+    return first_ns if step == watched[0] else step.start_ns, min(later_ns, default=last_ns)
+
+
+def _trace(step: Step, profile: planes.Planes, program: Program, span_ns: tuple[int, int]) -> Trace:
+    if reason := timeline.why_unusable(profile, program):
+        raise StepstatsError(reason)
+    ops, warnings = timeline.to_ops(profile, program, span_ns), list(profile.warnings)
+    if ops.is_empty() and program.does_work:
+        raise StepstatsError("JAX's profiler saw none of the program's ops")
     if unknown := ops["instruction"].null_count():
         warnings.append(f"{unknown} ops are not in the compiled program, and have only times")
     if ops.is_empty():

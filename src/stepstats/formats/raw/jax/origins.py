@@ -10,7 +10,7 @@ from stepstats.formats.raw.jax.hlo import Module
 from stepstats.messages._schema.hlo_pb2 import HloInstruction, HloOrigin
 from stepstats.trace import paths, scopes
 
-_NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
+NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 _HEAVY = ("reduce", "reduce-window", "scatter", "gather", "sort", "dynamic-update-slice")
 _LAYOUT = ("bitcast", "transpose", "copy", "reshape")
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all")
@@ -54,7 +54,7 @@ def describe(module: Module, working_folder: str) -> dict[int, Origin]:
 
 def _op_type(module: Module, instruction: HloInstruction) -> str:
     """A fusion is named after its main part."""
-    parts = [i for i in module.fused(instruction) if i.opcode not in _NO_WORK] or [instruction]
+    parts = [i for i in module.fused(instruction) if i.opcode not in NO_WORK] or [instruction]
     main = max(
         reversed(parts),
         key=lambda i: (flops.own(module, i), i.opcode in _HEAVY, i.opcode not in _LAYOUT),
@@ -80,7 +80,7 @@ def _source(
             and inner.origin.op_name.endswith(("/dot_general", "/conv_general_dilated"))
         ]
     else:
-        candidates = [instruction, *(i for i in reversed(parts) if i.opcode not in _NO_WORK)]
+        candidates = [instruction, *(i for i in reversed(parts) if i.opcode not in NO_WORK)]
     named = (i.origin for i in candidates if "/" in i.origin.op_name and i.opcode != "parameter")
     return next(named, HloOrigin())
 

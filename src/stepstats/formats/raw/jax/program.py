@@ -76,6 +76,10 @@ class Program:
             pre_optimization_graph=before, post_optimization_graph=self.module.graph()
         )
 
+    @property
+    def does_work(self) -> bool:
+        return any(i.opcode not in origins.NO_WORK for i in self.module.entry.instructions)
+
     def outputs(self, instruction: HloInstruction) -> list[tuple[Array, int | None]]:
         """Each array of the result, with the id of its value."""
         return [(a, self._value(instruction.id, a.path)) for a in arrays(instruction.shape)]

@@ -7,11 +7,28 @@ from stepstats.formats.xspace import pool
 from stepstats.formats.xspace.planes import Planes
 from stepstats.trace.schema import Int, Text, end_ns
 
+WHOLE_PROFILE = (0, 2**63 - 1)
+
 _on_host = pl.col("plane").str.starts_with("/host:")
 
 
-def to_ops(planes: Planes, program: Program, until_ns: int | None = None) -> pl.DataFrame:
-    """The ops of the program's last call before `until_ns`, or else of its last in the profile.
+def why_unusable(planes: Planes, program: Program) -> str | None:
+    """On a CPU, older versions of JAX leave out what is needed to time an op or to place it."""
+    stats, events = set(planes.stats["name"].unique()), planes.events
+    if not program.devices[0].startswith("CPU") or "hlo_op" not in stats:
+        return None
+    if len(program.devices) > 1 and "device_ordinal" not in stats:
+        return "this version of JAX does not say which CPU device ran an op"
+    # A version with run ids marks the ends too, though a short profile can stop before the first.
+    if "run_id" not in stats and pool.lacks_markers(events):
+        return "this version of JAX does not say when an op on the thread pool ends"
+    return None
+
+
+def to_ops(
+    planes: Planes, program: Program, span_ns: tuple[int, int] = WHOLE_PROFILE
+) -> pl.DataFrame:
+    """The ops of the program's last call in a span of time.
 
     They are in order of start, each with its `instruction` and whether it `wraps` other ops.
     """
@@ -23,7 +40,7 @@ def to_ops(planes: Planes, program: Program, until_ns: int | None = None) -> pl.
     ops = (
         events.filter(
             pl.col("hlo_op").is_not_null(),
-            until_ns is None or pl.col("start_ns") < until_ns,
+            pl.col("start_ns").is_between(*span_ns),
             pl.col("hlo_module") == program.module.proto.name,
             # An accelerator's other lines repeat this work.
             _on_host if on_cpu else pl.col("line").str.contains("^(Stream #|XLA Ops$)"),
