@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from environments import OLDEST_PYTORCH, PYTORCH_RANGE, succeed
+from environments import OLDEST_PYTORCH, PYTORCH_RANGE, interpreter, succeed
 from helpers import ROOT, answer, stepstats_process
 
 import stepstats
@@ -83,8 +83,19 @@ def test_an_exception_ends_the_job_as_it_would_have_and_keeps_its_steps(python, 
     assert answer("summary", tmp_path / "run")["steps"] == 3
 
 
+def would_install(python, package):
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    report = succeed(*pip, "install", "--quiet", "--dry-run", "--report=-", package)
+    return {added["metadata"]["name"] for added in json.loads(report)["install"]}
+
+
 def test_the_extra_leaves_an_installed_pytorch_alone():
-    pip = [sys.executable, "-m", "pip", "--python", OLDEST_PYTORCH.interpreter()]
-    report = succeed(*pip, "install", "--quiet", "--dry-run", "--report=-", f"{ROOT}[torch]")
-    added = {package["metadata"]["name"] for package in json.loads(report)["install"]}
+    added = would_install(OLDEST_PYTORCH.interpreter(), f"{ROOT}[torch]")
     assert "stepstats" in added and not added & {"torch", "numpy"}
+
+
+def test_installing_leaves_polars_1_and_what_tensorflow_2_19_needs_alone():
+    versions = {"protobuf": "5.29.6", "numpy": "2.1.3", "polars": "1.44.2"}
+    pins = [f"{name}=={version}" for name, version in versions.items()]
+    added = would_install(interpreter("libraries", ["python=3.10", "pip"], pins), ROOT)
+    assert "stepstats" in added and not added & set(versions)
