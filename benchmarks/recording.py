@@ -1,87 +1,102 @@
-"""What recording costs on distilgpt2, and what it finds there. Run on a quiet machine."""
+"""What `stepstats record` costs a job, beside a plain run and a plain torch.profiler with shapes
+and memory on. Name some of the parts to run only those. Run on a quiet machine."""
 
-import statistics
+import json
+import subprocess
+import sys
 import tempfile
-import time
+from pathlib import Path
+from statistics import median
 
 import polars as pl
-import torch
-from transformers import AutoModelForCausalLM
 
 import stepstats
 
-ROUNDS = 7
+JOB = Path(__file__).with_name("_recorded_job.py")
+WATCHERS = ("plain", "profiler", "stepstats")
+ROUNDS = 3
 MIB = 2**20
 
-torch.set_num_threads(1)
-torch.manual_seed(0)
-model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-optimizer = torch.optim.AdamW(model.parameters())
-tokens = torch.randint(model.config.vocab_size, (4, 128))
+
+def run(work, watcher, out, *, kept, after=0, flags=()):
+    command = [sys.executable, JOB, work, watcher, str(kept), str(after)]
+    if watcher == "stepstats":
+        record = ["record", "--force", "-o", out, "--steps", str(kept), *flags, "--"]
+        command = [sys.executable, "-m", "stepstats", *record, *command]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return json.loads(printed.splitlines()[0])
 
 
-def step():
-    model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
+def interleaved(work, out, watchers=WATCHERS, rounds=ROUNDS, **options):
+    """By watcher, each round's figures. Drift in the machine's speed falls on all alike."""
+    results = [{one: run(work, one, out, **options) for one in watchers} for _ in range(rounds)]
+    return {watcher: [figures[watcher] for figures in results] for watcher in watchers}
 
 
-def plain_s():
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
-def recorded_s(recorder):
-    """The step with all that the recorder does before it, and the time from its end to saved."""
-    start = time.perf_counter()
-    with recorder.step():
-        step()
-        stop = time.perf_counter()
-    return stop - start, time.perf_counter() - stop
-
-
-def pytorch_analysis_s():
-    # _memory_profile() refuses a profile without these three.
-    with torch.profiler.profile(
-        record_shapes=True, profile_memory=True, with_stack=True
-    ) as profile:
-        step()
-    start = time.perf_counter()
-    profile.events()
-    profile._memory_profile()
-    return time.perf_counter() - start
-
-
-def describe(trace):
+def distilgpt2(out):
+    """A job's steps after the window are its own plain ones, which cancels most of the noise."""
+    for watcher, rounds in interleaved("distilgpt2", out, kept=5, after=5).items():
+        ratios = sorted(median(one["kept_s"]) / median(one["after_s"]) for one in rounds)
+        print(
+            f"  {watcher}: a kept step {median(s for one in rounds for s in one['kept_s']):.2f} s, "
+            f"{median(ratios):.3f}x a later one (from {ratios[0]:.3f} to {ratios[-1]:.3f}); "
+            f"saving {median(one['saving_s'] for one in rounds):.2f} s"
+        )
+    trace = stepstats.load(out)
     (peak,) = stepstats.memory(trace)["allocators"]
-    print(
-        f"peak {peak['peak_bytes'] / MIB:.1f} MiB, {peak['baseline_bytes'] / MIB:.1f} MiB held "
-        f"before, in {peak['peak_op']['op']}"
-    )
-    fresh = [holder for holder in peak["holders"] if holder["alloc_ns"] is not None]
-    print("largest new holders, MiB:", [round(holder["bytes"] / MIB, 1) for holder in fresh[:4]])
-    phases = stepstats.top(trace, "phase")
-    whole_ns = phases["total"]["self_ns"]
-    print("phases:", {row["name"]: f"{row['self_ns'] / whole_ns:.0%}" for row in phases["rows"]})
-    modules = {row["name"]: row for row in stepstats.top(trace, "module")["rows"]}
-    print(f"lm_head: {modules['lm_head']['total_ns'] / whole_ns:.0%}")
     model_ops = trace.ops.filter(pl.col("phase").is_in(["forward", "backward"]))
     named = model_ops.drop_nulls("module")["self_ns"].sum() / model_ops["self_ns"].sum()
-    print(f"forward and backward time with a module: {named:.2%}")
+    print(
+        f"  peak {peak['peak_bytes'] / MIB:.1f} MiB, {peak['baseline_bytes'] / MIB:.1f} MiB held "
+        f"before, in {peak['peak_op']['op']}; forward and backward time with a module {named:.2%}"
+    )
 
 
-with tempfile.TemporaryDirectory() as folder:
-    recorder = stepstats.Recorder(folder)
-    step()
-    recorded_s(recorder)
-    describe(stepstats.load(folder))
-    # Interleaved, so that drift in the machine's speed falls on all alike.
-    rounds = [(plain_s(), *recorded_s(recorder), pytorch_analysis_s()) for _ in range(ROUNDS)]
-plain, recorded, saving, pytorch = map(statistics.median, zip(*rounds, strict=True))
-ratios = sorted(times[1] / times[0] for times in rounds)
-print(
-    f"step: {recorded:.2f} s recorded, {plain:.2f} s plain; median ratio "
-    f"{statistics.median(ratios):.3f} (from {ratios[0]:.2f} to {ratios[-1]:.2f})"
-)
-print(f"stop to saved: {saving:.2f} s, PyTorch's analysis {pytorch:.2f} s: {saving / pytorch:.2f}x")
+def small_ops(out):
+    results = interleaved("small-ops", out, kept=3)
+
+    def middle(watcher, figure):
+        return median(map(figure, results[watcher]))
+
+    plain_bytes = middle("plain", lambda one: one["peak_bytes"])
+    figures = {
+        "kept steps, s": lambda one: sum(one["kept_s"]),
+        "saving, s": lambda one: one["saving_s"],
+        "kept steps and saving, s": lambda one: sum(one["kept_s"]) + one["saving_s"],
+        "the same with warm-up, s": lambda one: one["whole_s"],
+        "added memory, MiB": lambda one: (one["peak_bytes"] - plain_bytes) / MIB,
+    }
+    for name, figure in figures.items():
+        plain, theirs, ours = (middle(watcher, figure) for watcher in WATCHERS)
+        print(
+            f"  {name}: plain {plain:.2f}, profiler {theirs:.2f}, ours {ours:.2f}: "
+            f"{ours / theirs:.2f}x"
+        )
+
+
+def live_tensors(out):
+    """Without the out-of-memory report, the window opens as step 0 ends."""
+    for watcher, rounds in interleaved(
+        "live-tensors", out, kept=5, flags=["--no-oom-report"]
+    ).items():
+        opening_s = median(sum(one["pauses_s"][:2]) for one in rounds)
+        between_s = median(max(one["pauses_s"][2:-1]) for one in rounds)
+        print(
+            f"  {watcher}: opening {opening_s:.2f} s, longest pause between kept steps "
+            f"{between_s * 1000:.1f} ms, saving {median(one['saving_s'] for one in rounds):.2f} s"
+        )
+
+
+def depth(out):
+    for levels in (250, 500, 1000):
+        figures = {one: run(f"depth{levels}", one, out, kept=1) for one in WATCHERS}
+        times = ", ".join(f"{one} {figures[one]['whole_s']:.2f} s" for one in WATCHERS)
+        size = sum(file.stat().st_size for file in Path(out).iterdir())
+        print(f"  {levels} deep: a step's file is {size / 1e6:.1f} MB; three steps take {times}")
+
+
+for part in (distilgpt2, small_ops, live_tensors, depth):
+    if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+        print(part.__name__, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            part(folder)

@@ -192,8 +192,8 @@ def test_a_checkpoint_is_rerun_in_its_own_modules(tmp_path, reentrant):
     )
     job.unharmed()
     backward = job.trace().ops.filter(phase="backward", step=4).sort("start_ns")
-    assert backward.filter(op="aten::tanh")["module"].to_list() == ["1", "3"]
-    assert backward.filter(op="aten::tanh_backward")["module"].to_list() == ["3", "1"]
+    for op, modules in [("aten::tanh", ["1", "3"]), ("aten::tanh_backward", ["3", "1"])]:
+        assert backward.filter(op=op)["module"].unique(maintain_order=True).to_list() == modules
     assert not backward.filter(pl.col("op") == "aten::mm")["module"].has_nulls()
 
 

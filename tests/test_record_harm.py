@@ -74,7 +74,7 @@ def test_optimizers_that_step_during_backward_give_one_step_per_pass(tmp_path, d
     )
     job.unharmed()
     ops = job.trace().ops
-    assert ops.filter(op="aten::tanh")["step"].to_list() == KEPT
+    assert ops.filter(op="aten::square")["step"].to_list() == KEPT
     updates = ops.filter(op="Optimizer.step#SGD.step")["step"].to_list()
     assert updates == [step for step in KEPT for _ in range(4)]
 
@@ -217,14 +217,14 @@ def test_a_range_around_the_whole_run_and_odd_names_do_no_harm(tmp_path):
         r"""
         with torch.profiler.record_function("epoch"):
             for _ in range(9):
-                with torch.profiler.record_function('a "quoted\\ name'):
+                with torch.profiler.record_function('a "quoted\\ naïve name'):
                     print(train(optimizer))
         """,
     )
     job.unharmed()
     ops = job.trace().ops
     assert ops.filter(op="aten::tanh")["step"].to_list() == KEPT
-    assert ops.filter(pl.col("op").str.contains("quoted"))["step"].to_list() == KEPT
+    assert ops.filter(op='a "quoted\\ naïve name')["step"].to_list() == KEPT
 
 
 def test_a_step_that_the_scaler_skips_is_still_one_step(tmp_path):

@@ -5,7 +5,7 @@ batches, and where that fails an event at a time, so one bad event costs only it
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -26,6 +26,8 @@ MAX_INNER_OBJECTS = 256
 
 E = TypeVar("E")
 
+# Before msgspec 0.21, the second is not a kind of the first.
+_BAD_JSON = (ValueError, msgspec.DecodeError)
 _BARE_LIST = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 # Between two events, though also between two objects inside one.
@@ -62,10 +64,17 @@ def time_ns(micros: pl.Expr) -> pl.Expr:
 class Events(Generic[E]):
     """Iterate once for the batches. `metadata` and `warnings` are complete after that."""
 
-    def __init__(self, source: Source, event_type: type[E], batch_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        event_type: type[E],
+        batch_bytes: int | None = None,
+        mend: Callable[[bytes], bytes] = bytes,
+    ) -> None:
+        """`mend` is applied to each event of a batch that is not valid JSON."""
         # The text outside the list of events.
         self.metadata = b""
-        self._source = source
+        self._source, self._mend = source, mend
         self._batch_bytes = batch_bytes or BATCH_BYTES
         self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         self._one = msgspec.json.Decoder(event_type, strict=False)
@@ -134,7 +143,7 @@ class Events(Generic[E]):
         batch = b"".join((b"[", memoryview(text)[: offset + gaps[-1].start() + 1], b"]"))
         try:
             events: list[E] = self._many.decode(batch)
-        except ValueError:
+        except _BAD_JSON:
             return []
         _check_depth(batch, MAX_DEPTH + 1)
         del text[: offset + gaps[-1].end()]
@@ -176,7 +185,7 @@ class Events(Generic[E]):
         for pieces, end in enumerate(ends, 1):
             try:
                 return self._event(text[start:end]), pieces
-            except ValueError as error:
+            except _BAD_JSON as error:
                 if not _is_truncated(error):
                     return None, pieces
         return None, len(ends)
@@ -187,14 +196,14 @@ class Events(Generic[E]):
             after = start + closing.end()
             try:
                 return self._event(text[start : start + closing.start() + 1]), after
-            except ValueError as error:
+            except _BAD_JSON as error:
                 # A list inside a bad event looks the same, but what follows is not the file's end.
                 if not _is_truncated(error) and _closes_file(text[after:]):
                     return None, after
         return None
 
     def _event(self, text: bytes) -> E:
-        event = self._one.decode(text)
+        event = self._one.decode(self._mend(text))
         _check_depth(text, MAX_DEPTH)
         return event
 
@@ -217,7 +226,7 @@ def _check_depth(valid_json: bytes, limit: int) -> None:
         raise RecursionError
 
 
-def _is_truncated(error: ValueError) -> bool:
+def _is_truncated(error: Exception) -> bool:
     return "truncated" in str(error)
 
 
@@ -227,6 +236,6 @@ def _closes_file(rest: bytes) -> bool:
         msgspec.json.decode(
             b'{"":0%b' % (rest.strip().replace(b"\\", b"/") or b"}"), type=msgspec.Raw
         )
-    except ValueError:
+    except _BAD_JSON:
         return False
     return True

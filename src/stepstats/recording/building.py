@@ -24,4 +24,5 @@ def where_to_see_more(path: Path) -> str:
 def save(window: RawWindow, built: Built, folder: Folder | None) -> tuple[bytes, Path | None]:
     """The step as a binary RunMetadata, and its file if there is a folder."""
     payload = raw.to_payload(window, built)
-    return payload, folder and folder.save(payload, built.step.number, runs.part_of(window))
+    part = runs.part_of(window)
+    return payload, folder.save(payload, built.step.number, part) if folder else None

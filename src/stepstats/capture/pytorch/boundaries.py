@@ -16,6 +16,7 @@ from ..faults import attempt
 from ..identity import MODULE_CALL
 from ..job import Job
 from ..patches import Patches
+from ..tracebacks import unseen
 from ..window import Call
 from . import devices, internals
 from .tracer import trace_nothing
@@ -49,6 +50,7 @@ class _ModuleCalls:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._run = unseen(job.run)
         self._stopped = self._saw_gradients = False
         self._patches = Patches()
         self._watch()
@@ -71,7 +73,7 @@ class _ModuleCalls:
                 self._watch()
 
     def _watch(self) -> None:
-        original, calls = torch.nn.Module.__call__, self
+        original, calls, run = torch.nn.Module.__call__, self, self._run
 
         # PyTorch's own profiler reads the module from this function's `self`.
         @functools.wraps(original)
@@ -81,7 +83,7 @@ class _ModuleCalls:
             # Inner modules, and torch.compile, see PyTorch as it is.
             with calls._out_of_sight():
                 step = Call(original.__get__(self), args, kwargs)
-                return calls._job.run(MODULE_CALL, TorchWindow, step)
+                return run(MODULE_CALL, TorchWindow, step)
 
         self._patches.replace(torch.nn.Module, "__call__", call)
 
@@ -129,9 +131,9 @@ class _Updates:
         if self._training:
             self._patches.undo()
 
-    def _after(self, owner: Any, name: str, action: Callable[[], None]) -> None:
+    def _after(self, owner: Any, name: str, action: Callable[[], object]) -> None:
         original = getattr(owner, name)
-        act = internals.never_compiled(lambda: self._patches and action())
+        act: Any = internals.never_compiled(lambda: self._patches and action())
 
         @internals.not_compiled_itself
         @functools.wraps(original)
@@ -210,7 +212,7 @@ class _Updates:
 
 
 def _has_gradients(module: torch.nn.Module) -> bool:
-    pending, seen = [module], set()
+    pending, seen = [module], {id(module)}
     while pending:
         children, tensors = internals.module_parts(pending.pop())
         if any(tensor.is_leaf and tensor.grad is not None for tensor in tensors.values()):

@@ -39,7 +39,8 @@ class Census:
         self._watchers: list[weakref.ref[Any]] = []
 
         bases = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, _Profile)
-        tensors, others = [], []
+        tensors: list[Any] = []
+        others: list[Any] = []
         for item in objects.instances(*bases, internals.LOADER_WITH_WORKERS):
             (tensors if issubclass(type(item), torch.Tensor) else others).append(item)
         internals.refuse_other_profilers(_among(others, _Profile))

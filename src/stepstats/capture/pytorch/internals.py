@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import itertools
+import operator
 import os
+import re
 import sys
 from array import array
 from collections.abc import Callable, Iterable
@@ -42,8 +44,12 @@ LOADER_WITH_WORKERS: type = _find("utils.data.dataloader._MultiProcessingDataLoa
 
 plain_tensors = torch._C.DisableTorchFunction
 
+_autograd: Any = torch.autograd
 _profiling: Any = torch.autograd.profiler
 _dynamo = _find("_C._dynamo.eval_frame")
+# Printable ASCII without a quote or a backslash.
+_PLAIN_NAME = re.compile(r"[ !#-\[\]-~]*")
+_EXTERNAL_ID = operator.attrgetter("correlation_id")
 _LOG_ERRORS_ONLY = 2
 _KINETO_SILENT = "6"
 _CURRENT_STATE = "_ZN3c1020ThreadLocalDebugInfo7currentEv"
@@ -68,7 +74,7 @@ def check_version() -> None:
 def refuse_other_profilers(known: Iterable[Any] = ()) -> None:
     # One on a schedule is prepared a step before it is enabled.
     prepared = any(getattr(other, "entered", False) and not other.kineto_results for other in known)
-    if prepared or _profiling._is_profiler_enabled or torch.autograd._profiler_enabled():
+    if prepared or _profiling._is_profiler_enabled or _autograd._profiler_enabled():
         raise CaptureError(ANOTHER_PROFILER)
 
 
@@ -81,6 +87,8 @@ class Profiler:
         self._results: list[Any] = []
         self._exports: list[None] = []
         self._profile: Any = None
+        # By external id, names that the export spoils. `tensor_inputs` finds them on its way.
+        self.odd_names: dict[int, str] = {}
 
     def start(self, accelerator: str | None, make_way: Callable[[], None]) -> None:
         """`make_way` is called just before the job starts a profiler of its own."""
@@ -112,7 +120,7 @@ class Profiler:
 
     def stop(self) -> None:
         if self._profile is not None:
-            if torch.autograd._profiler_enabled():
+            if _autograd._profiler_enabled():
                 _call_into(self._results, _profiling._disable_profiler)
             _profiling._run_on_profiler_stop()
             self._release()
@@ -126,12 +134,12 @@ class Profiler:
             return
         self._release()
         _profiling._run_on_profiler_stop()
-        if not torch.autograd._profiler_enabled():  # Another thread forked.
+        if not _autograd._profiler_enabled():  # Another thread forked.
             return
         try:
             current, set_state = _library()[_CURRENT_STATE], _library()[_SET_STATE]
         except AttributeError:
-            torch.autograd._enable_record_function(False)
+            _autograd._enable_record_function(False)
             return
         current.restype = _SharedPointer
         _inherited.append(current())
@@ -149,7 +157,7 @@ class Profiler:
                 return
         raise CaptureError("PyTorch could not write its trace in full; the disk may be full")
 
-    def tensor_inputs(self, from_ns: int, kinds: dict[Any, int]) -> "array[int] | None":
+    def tensor_inputs(self, from_ns: int | None, kinds: dict[Any, int]) -> "array[int] | None":
         """Four numbers for each tensor that an op was given, which the export lacks: the op's
         external id, the address of the tensor's storage, whether the op writes to it, and the
         place in `kinds` of its device, dtype and shape. None if this PyTorch cannot say."""
@@ -160,7 +168,10 @@ class Profiler:
             return None
         rows = array("q")
         add, kind_of = rows.extend, kinds.setdefault
-        pending = [event for event in tree() if event.end_time_ns >= from_ns]
+        # Only ops have an id, which is the quickest thing to ask an event for.
+        pending = list(filter(_EXTERNAL_ID, tree()))
+        if from_ns is not None:
+            pending = [event for event in pending if event.end_time_ns >= from_ns]
         # A loop, since these are C++ objects that offer no columns.
         while pending:
             event = pending.pop()
@@ -175,7 +186,9 @@ class Profiler:
                         add((number, address, position in written, kind))
             # What runs inside one of PyTorch's own ops touches only that op's arguments.
             if not name.startswith("aten::"):
-                pending += event.children
+                pending += filter(_EXTERNAL_ID, event.children)
+                if not _PLAIN_NAME.fullmatch(name):
+                    self.odd_names[number] = name
         return rows
 
     def _release(self) -> None:
@@ -192,7 +205,7 @@ def _call_into(results: list[Any], function: Callable[..., Any], *arguments: Any
 
 def _after(make_way: Callable[[], None], start: Callable[..., Any]) -> Callable[..., Any]:
     def start_theirs(*args: Any, **kwargs: Any) -> Any:
-        if torch.autograd._profiler_enabled():  # Ours belongs to one thread.
+        if _autograd._profiler_enabled():  # Ours belongs to one thread.
             make_way()
         return start(*args, **kwargs)
 

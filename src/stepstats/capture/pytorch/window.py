@@ -130,7 +130,10 @@ class TorchWindow(Window, Listener):
         if not self._kernels_of and self._needs_kernels(last.number + 1) and devices.in_use():
             return True
         if last.kept:
-            return sum(step.kept for step in self.steps) >= MAX_STEPS or self._module_calls() > MAX_MODULE_CALLS
+            return (
+                sum(step.kept for step in self.steps) >= MAX_STEPS
+                or self._module_calls() > MAX_MODULE_CALLS
+            )
         if self.plan.keeps(last.number + 1):
             # A pause here would drain the GPU's queue, or let a loader's workers get ahead.
             is_large = len(self._tracer.lines) + len(self._tracer.modules) > 2 * _LARGE_LEAD_IN
@@ -183,7 +186,8 @@ class TorchWindow(Window, Listener):
         self._profiler.export(folder / EXPORT)
         census = self._census
         with objects.collector_paused():
-            inputs = self._profiler.tensor_inputs(steps[0].start_ns, census.kinds)
+            from_ns = None if steps[0] is self.steps[0] else steps[0].start_ns
+            inputs = self._profiler.tensor_inputs(from_ns, census.kinds)
         columns = {"held": census.held, "sightings": census.sightings, "inputs": inputs}
         for thread, tracer in self._tracers.items():
             columns |= {f"lines-{thread}": tracer.lines, f"modules-{thread}": tracer.modules}
@@ -200,6 +204,7 @@ class TorchWindow(Window, Listener):
                 (devices.device_name(device.type, device.index), str(dtype), list(map(int, shape)))
                 for device, dtype, *shape in census.kinds
             ],
+            "odd_names": list(self._profiler.odd_names.items()),
             "purposes": list(census.purposes),
             "freed_ns": list(census.freed_ns.items()),
             "modules": census.modules.described(),

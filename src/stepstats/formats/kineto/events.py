@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -14,6 +15,7 @@ from msgspec import Raw, Struct, field
 from stepstats.formats import json_events
 from stepstats.formats.source import Source
 
+_ODD_NAME = re.compile(rb'"name": "[^"]*?(?:[\x00-\x1f]|"(?!,\s*")).*?"(?=,\s*"pid")', re.DOTALL)
 _ABSENT = Raw(b"")
 # Each batch is passed over several times, which is quicker while it fits in the CPU's cache.
 _BATCH_BYTES = 256 << 10
@@ -93,8 +95,10 @@ _MEMORY_NUMBERS = [
 ]
 
 
-def decode(source: Source) -> Events:
-    batches = json_events.Events(source, Event, _BATCH_BYTES)
+def decode(source: Source, drop_odd_names: bool = False) -> Events:
+    """PyTorch escapes no names. With `drop_odd_names`, a bad one does not cost its event."""
+    mend = partial(_ODD_NAME.sub, rb'"name": "unknown"') if drop_odd_names else bytes
+    batches = json_events.Events(source, Event, _BATCH_BYTES, mend)
     calls: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
     ids, starts, durations, memory, times = [], [], [], [_memory([])], []
     for batch in batches:
@@ -191,5 +195,5 @@ def _column(name: str, values: Sequence[Any], dtype: pl.DataType) -> pl.Series:
 def _times_ns(name: str, micros: list[bytes]) -> pl.Series:
     """Each of `micros` is one or more times, joined."""
     joined = pl.Series(name, [text.decode(errors="replace") for text in micros], pl.String)
-    times = pl.col(name).str.split(_SEPARATOR.decode()).explode()
+    times = pl.col(name).str.split(_SEPARATOR.decode()).explode(empty_as_null=False)
     return joined.to_frame().select(json_events.time_ns(times)).to_series()

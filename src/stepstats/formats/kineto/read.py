@@ -60,9 +60,11 @@ def read(source: Source) -> Trace:
 class Export:
     """A file's events. A recording's builder starts from these too, so that the two agree."""
 
-    def __init__(self, source: Source, accelerator: str | None = None) -> None:
-        """`accelerator` is the kind of device, such as "GPU", if that is known from elsewhere."""
-        decoded = events.decode(source)
+    def __init__(
+        self, source: Source, accelerator: str | None = None, drop_odd_names: bool = False
+    ) -> None:
+        """A recording knows the kind of `accelerator`, such as "GPU", and has odd names itself."""
+        decoded = events.decode(source, drop_odd_names)
         self.warnings, self.rank = decoded.warnings, decoded.rank
         spans, self._memory = (
             _on_clock(rows, decoded.base_ns, self.warnings)

@@ -47,8 +47,13 @@ class _Whole:
     def __init__(self, window: RawWindow) -> None:
         self._window, self._stored = window, window.observed
         self._observed = observed = Observed(window)
-        export = Export(Source(window.folder / "kineto.json"), self._stored["accelerator"])
+        export = Export(
+            Source(window.folder / "kineto.json"),
+            self._stored["accelerator"],
+            drop_odd_names=bool(self._stored["odd_names"]),
+        )
         events = _in_own_step(export.take_events(_bounds(window.watched)), window.watched)
+        events = _with_names(events, dict(self._stored["odd_names"]))
         self._ops = ops = pytorch_ops.to_ops(self._placed_in_source(events))
         self._memory, self._failures = export.memory_events(ops)
         self._allocations, self._allocators = buffers.to_tables(
@@ -202,6 +207,12 @@ def _in_own_step(events: pl.DataFrame, watched: list[Step]) -> pl.DataFrame:
     ends = {step.number: _end_ns(step) for step in watched if step.end_ns or step.error}
     is_late = is_host & (pl.col("start_ns") > pl.col("step").replace_strict(ends, default=0))
     return events.with_columns(step=pl.when(is_late).then(_NO_STEP).otherwise("step"))
+
+
+def _with_names(events: pl.DataFrame, names: dict[int, str]) -> pl.DataFrame:
+    name = pl.col("external_id").replace_strict(names, default=None, return_dtype=pl.String)
+    is_op = pl.col("kind").is_in(["op", "range"])
+    return events.with_columns(op=pl.coalesce(pl.when(is_op).then(name), "op"))
 
 
 def _renumbered(rows: pl.DataFrame, new_id: pl.Series, *columns: str) -> list[pl.Series]:

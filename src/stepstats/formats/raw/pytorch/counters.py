@@ -1,5 +1,7 @@
 """A step's recorded memory, checked against what each accelerator itself counted."""
 
+from typing import Any
+
 import polars as pl
 
 from stepstats.formats import pytorch_memory
@@ -22,7 +24,7 @@ def disagreements(
         if stated_peak_bytes is None:
             continue
         levels = _levels(allocations.filter(device=device))
-        pairs = [(levels["held_bytes"].max(), stated_peak_bytes)]
+        pairs: list[tuple[Any, Any]] = [(levels["held_bytes"].max(), stated_peak_bytes)]
         if len(own := readings.filter(device=device)) == 2:
             first, last = own.rows(named=True)
             until_end = levels.filter(pl.col("time_ns") <= last["time_ns"])["held_bytes"]
@@ -57,12 +59,11 @@ def stand_in(readings: pl.DataFrame, start_ns: int) -> tuple[pl.DataFrame, pl.Da
         }
     ).with_columns(**key)
     allocator = pl.select(
-        **key,
         baseline_known=True,
         inferred=True,
         counter_peak_bytes=pl.lit(peak_bytes, pl.Int64),
         counter=pl.lit(_COUNTER),
-    )
+    ).with_columns(**key)
     meaning = "its holders are unknown, and its peak is the device's own since that was last reset"
     return allocations, allocator, silent + meaning
 
