@@ -39,7 +39,9 @@ def test_a_job_is_recorded_as_with_the_newest_libraries(lowest, tmp_path):
 
     def recorded_by(python, out):
         succeed(python, "-m", "stepstats", "record", "-o", out, "--", *job)
-        totals = """SELECT module, phase, count(*) AS calls, sum(flops) AS flops FROM ops
+        # In the SQL of Polars 1.37 a sum of nulls is 0, and in that of Polars 2 it is null.
+        totals = """SELECT module, phase, count(*) AS calls, count(flops) AS with_flops,
+            coalesce(sum(flops), 0) AS total FROM ops
             WHERE kind = 'op' GROUP BY module, phase ORDER BY module, phase"""
         held = "SELECT category, sum(bytes) FROM allocations GROUP BY category ORDER BY category"
         query = [python, "-m", "stepstats", "query", "--json", out]
