@@ -16,7 +16,7 @@ test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 test-versions: .venv/.dev
-	$(BIN)/pytest -v --all-versions tests/test_old_environments.py
+	$(BIN)/pytest -v --all-versions tests/capture/test_old_environments.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -27,7 +27,7 @@ def lowest():
 
 
 def test_the_tests_that_need_no_runtime_pass(lowest):
-    files = [f"tests/test_{name}.py" for name in RUNTIME_FREE]
+    files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in RUNTIME_FREE]
     # With CI set, they would ask for the programs that only the full environment has.
     variables = {name: value for name, value in os.environ.items() if name != "CI"}
     options = ["-q", "--tb=short", "-p", "no:cacheprovider"]

@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict, cast
 
-from stepstats.analysis.holders import (
+from stepstats.analysis.measures.holders import (
     Group,
     Holder,
     Place,

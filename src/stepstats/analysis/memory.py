@@ -5,7 +5,7 @@ from typing import Any, TypedDict, cast
 import polars as pl
 
 from stepstats.analysis.failure import Failure, failures
-from stepstats.analysis.holders import (
+from stepstats.analysis.measures.holders import (
     Group,
     Holder,
     Place,

@@ -5,7 +5,8 @@ from typing import TypedDict, cast
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import dependencies, missing_kernels, top
+from stepstats.analysis import top
+from stepstats.analysis.measures import dependencies, missing_kernels
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace, must_be_loaded

@@ -4,11 +4,12 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis import devices, memory, missing_kernels, step_times, top
+from stepstats.analysis import memory, top
 from stepstats.analysis.failure import Failure, failures
 from stepstats.analysis.findings import findings
 from stepstats.analysis.findings.finding import Finding
-from stepstats.analysis.holders import Group, Holder, Place
+from stepstats.analysis.measures import devices, missing_kernels, step_times
+from stepstats.analysis.measures.holders import Group, Holder, Place
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace, must_be_loaded
 

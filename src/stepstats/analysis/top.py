@@ -4,7 +4,7 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis import missing_kernels
+from stepstats.analysis.measures import missing_kernels
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace, must_be_loaded

@@ -9,7 +9,7 @@ from typing import TypedDict
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import dependencies, missing_kernels
+from stepstats.analysis.measures import dependencies, missing_kernels
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace, must_be_loaded

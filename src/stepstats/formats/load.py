@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -13,7 +12,8 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import chrome, folders, json_events, runs, snapshot, tensorboard, timeline
+from stepstats.formats import chrome, folders, runs, snapshot, tensorboard, timeline
+from stepstats.formats.codecs import json_events
 from stepstats.formats.kineto import read as kineto
 from stepstats.formats.onnx import read as onnx
 from stepstats.formats.onnx.graph import graph_of, parse_model
@@ -28,7 +28,7 @@ from stepstats.formats.source import (
     UnreadableError,
 )
 from stepstats.formats.xspace import read as xspace
-from stepstats.trace.model import Trace, concat
+from stepstats.trace.model import Trace, changed, concat
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ def load(
     if len(recordings) > 1:
         warnings.append(f"{path} holds {len(recordings)} recordings, which are read as one run")
     trace = concat(list(folders.arranged(dict(traces), warnings).values()))
-    return replace(trace, warnings=(*trace.warnings, *warnings)).select(step=step, rank=rank)
+    return changed(trace, warnings=(*trace.warnings, *warnings)).select(step=step, rank=rank)
 
 
 def load_files(paths: list[Path]) -> Trace:

@@ -5,7 +5,7 @@ import gzip
 import polars as pl
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import columns
+from stepstats.formats.codecs import columns
 from stepstats.messages._schema.pprof_pb2 import Profile
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import is_device_work, is_host

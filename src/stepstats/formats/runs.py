@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 
 from stepstats.capture.identity import MODULE_CALL
 from stepstats.errors import StepstatsError
-from stepstats.formats import output, wire
+from stepstats.formats import output
+from stepstats.formats.codecs import wire
 from stepstats.formats.raw.sidecar import RawWindow, is_sidecar
 from stepstats.formats.runmetadata.encodings import DETAILS_FIELD
 from stepstats.messages._schema.details_pb2 import Details

@@ -7,7 +7,7 @@ from dataclasses import replace
 import polars as pl
 from google.protobuf.message import DecodeError
 
-from stepstats.formats import tfrecord
+from stepstats.formats.codecs import tfrecord
 from stepstats.formats.runmetadata import details, write
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import Source

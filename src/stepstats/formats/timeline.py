@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import polars as pl
 from msgspec import Raw, Struct
 
-from stepstats.formats import json_events, tensorflow_flops
+from stepstats.formats import tensorflow_flops
+from stepstats.formats.codecs import json_events
 from stepstats.formats.runmetadata import buffers, dtypes, executions, labels, lanes, records
 from stepstats.formats.source import Source
 from stepstats.messages import DataType

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from stepstats.analysis.rank_digest import Digest, digest, merged
 from stepstats.analysis.ranks import Ranks, compare
+from stepstats.analysis.ranks.digest import Digest, digest, merged
 from stepstats.errors import StepstatsError
 from stepstats.formats import folders, load
 from stepstats.formats.source import NotATraceError, Source, UnreadableError

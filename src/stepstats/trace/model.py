@@ -1,8 +1,10 @@
 """The Trace: what every reader and recorder makes, and every analysis takes."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from html import escape
+from typing import Any
 
 import polars as pl
 
@@ -11,6 +13,7 @@ from stepstats.trace import intervals
 from stepstats.trace.numbering import Numbering
 from stepstats.trace.schema import (
     ALLOCATOR_KEY,
+    OWNERS,
     REFERENCES,
     STEP_KEY,
     TABLES,
@@ -18,6 +21,27 @@ from stepstats.trace.schema import (
     end_ns,
     is_host,
 )
+
+_AT_ONCE = ("steps", "ops", "allocations", "allocators", "failures")
+# A table, or a function that builds it when it is first used.
+Table = pl.DataFrame | Callable[[], pl.DataFrame]
+
+
+class _OnFirstUse:
+    """A field that takes a Table, and gives a DataFrame. Its default is an empty one."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trace: "Trace | None", owner: type) -> pl.DataFrame:
+        if trace is None:
+            return partial(conform, self._name)  # type: ignore[return-value]
+        table: Table = vars(trace)[self._name]
+        rows = vars(trace)[self._name] = table() if callable(table) else table
+        return rows
+
+    def __set__(self, trace: "Trace", table: Table) -> None:
+        vars(trace)[self._name] = table
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -28,11 +52,20 @@ class Trace:
     warnings: tuple[str, ...]
     steps: pl.DataFrame
     ops: pl.DataFrame
-    allocations: pl.DataFrame
-    tensors: pl.DataFrame
-    edges: pl.DataFrame
-    allocators: pl.DataFrame
-    failures: pl.DataFrame
+    allocations: _OnFirstUse = _OnFirstUse()
+    tensors: _OnFirstUse = _OnFirstUse()
+    edges: _OnFirstUse = _OnFirstUse()
+    allocators: _OnFirstUse = _OnFirstUse()
+    failures: _OnFirstUse = _OnFirstUse()
+    runs: _OnFirstUse = _OnFirstUse()
+    devices: _OnFirstUse = _OnFirstUse()
+    inputs: _OnFirstUse = _OnFirstUse()
+    collectives: _OnFirstUse = _OnFirstUse()
+    counters: _OnFirstUse = _OnFirstUse()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A function that builds a table cannot be pickled."""
+        return vars(self) | tables_of(self)
 
     def __repr__(self) -> str:
         return (
@@ -69,13 +102,24 @@ class Trace:
         return self if self.steps.select(keep.all()).item() else _filtered(self, keep)
 
 
-def make_trace(format: str, warnings: Iterable[str] = (), **given: pl.DataFrame) -> Trace:
+def make_trace(format: str, warnings: Iterable[str] = (), **given: Table) -> Trace:
     """Complete and check a reader's tables. Ids are row numbers of the tables as given.
 
     Absent columns take their defaults. Self time, rows of `steps` and `allocators`, the order
     of allocations, and their module and line are derived where they were not given.
+
+    A table given as a function is built and checked on first use. `steps`, `ops`, `allocations`,
+    `allocators` and `failures` are needed at once.
     """
-    tables = {name: conform(name, given.get(name)) for name in TABLES}
+    later = {
+        name: build for name, build in given.items() if callable(build) and name not in _AT_ONCE
+    }
+    now = {
+        name: rows() if callable(rows) else rows
+        for name, rows in given.items()
+        if name not in later
+    }
+    tables = {name: conform(name, now.get(name)) for name in TABLES}
     _check(tables)
     ops = tables["ops"] = tables["ops"].with_columns(_self_ns(tables["ops"]))
     allocations = tables["allocations"] = _completed(tables["allocations"], ops)
@@ -84,7 +128,15 @@ def make_trace(format: str, warnings: Iterable[str] = (), **given: pl.DataFrame)
         [tables["allocators"], conform("allocators", undeclared)]
     ).unique(ALLOCATOR_KEY, keep="first", maintain_order=True)
     tables["steps"] = _steps(tables)
-    return Trace(format=format, warnings=tuple(dict.fromkeys(warnings)), **tables)
+    counts = {name: len(tables[name]) for name in ("ops", "allocations")}
+    deferred = {name: partial(_built, name, build, counts) for name, build in later.items()}
+    fields: dict[str, Any] = tables | deferred
+    return Trace(format=format, warnings=tuple(dict.fromkeys(warnings)), **fields)
+
+
+def changed(trace: Trace, **fields: Any) -> Trace:
+    """As `dataclasses.replace`, but it builds no table."""
+    return Trace(**vars(trace) | fields)
 
 
 def must_be_loaded(*traces: object) -> None:
@@ -102,30 +154,37 @@ def tables_of(trace: Trace) -> dict[str, pl.DataFrame]:
 
 def with_key(trace: Trace, **values: pl.Expr) -> Trace:
     """Give every table a new `step` or `rank`."""
-    keyed = {name: rows for name, rows in tables_of(trace).items() if "step" in rows.columns}
-    changes = {name: value.cast(pl.Int64) for name, value in values.items()}
-    return _with_tables(trace, {name: rows.with_columns(**changes) for name, rows in keyed.items()})
+
+    def keyed(name: str, rows: pl.DataFrame) -> pl.DataFrame:
+        own = {key: value.cast(pl.Int64) for key, value in values.items() if key in TABLES[name]}
+        return rows.with_columns(**own) if len(rows) else rows
+
+    return _mapped(trace, keyed)
 
 
 def with_probe(trace: Trace, probe_ns: int | None) -> Trace:
-    return replace(trace, steps=trace.steps.with_columns(probe_ns=pl.lit(probe_ns, pl.Int64)))
+    return changed(trace, steps=trace.steps.with_columns(probe_ns=pl.lit(probe_ns, pl.Int64)))
 
 
 def concat(traces: Sequence[Trace]) -> Trace:
     """Join traces into one. Steps that would collide move up, to follow the earlier ones."""
     if len(traces) == 1:
         return traces[0]
-    parts: dict[str, list[pl.DataFrame]] = {name: [] for name in TABLES}
+    parts = []
     offsets = {"ops": 0, "allocations": 0}
     numbering = Numbering()
     for trace in traces:
         if shift := numbering.place(trace.steps.select(STEP_KEY).rows()):
             trace = with_key(trace, step=pl.col("step") + shift)
-        for name, rows in tables_of(trace).items():
-            links = _links(name).items()
-            parts[name].append(rows.with_columns(pl.col(c) + offsets[to] for c, to in links))
+        parts.append((trace, offsets))
         offsets = {name: offset + len(getattr(trace, name)) for name, offset in offsets.items()}
-    tables = {name: pl.concat(rows, rechunk=True) for name, rows in parts.items()}
+
+    tables: dict[str, Any] = {}
+    for name in TABLES:
+        # Only the one table of each part, so that the parts themselves can go.
+        own = [(vars(trace)[name], offsets) for trace, offsets in parts]
+        build = partial(_joined, name, own)
+        tables[name] = build() if name in _AT_ONCE else build
     tables["steps"] = tables["steps"].sort(STEP_KEY)
     return Trace(
         format=", ".join(dict.fromkeys(trace.format for trace in traces)),
@@ -134,8 +193,32 @@ def concat(traces: Sequence[Trace]) -> Trace:
     )
 
 
-def _with_tables(trace: Trace, tables: dict[str, pl.DataFrame]) -> Trace:
-    return replace(trace, **tables)  # type: ignore[arg-type]
+def _joined(name: str, parts: list[tuple[Table, dict[str, int]]]) -> pl.DataFrame:
+    links = _links(name).items()
+    rows = pl.concat(
+        (
+            (table() if callable(table) else table).with_columns(
+                pl.col(column) + offsets[target] for column, target in links
+            )
+            for table, offsets in parts
+        ),
+        rechunk=True,
+    )
+    # Each of a rank's files describes its run and devices again.
+    return rows.unique(maintain_order=True) if _is_of_ranks(name) else rows
+
+
+def _is_of_ranks(table: str) -> bool:
+    return "rank" in TABLES[table] and "step" not in TABLES[table]
+
+
+def _mapped(trace: Trace, change: Callable[[str, pl.DataFrame], pl.DataFrame]) -> Trace:
+    """`change` of every table. One that is not built yet stays so."""
+
+    def applied(name: str, table: Table) -> Table:
+        return (lambda: change(name, table())) if callable(table) else change(name, table)
+
+    return changed(trace, **{name: applied(name, vars(trace)[name]) for name in TABLES})
 
 
 def _links(table: str) -> dict[str, str]:
@@ -147,16 +230,17 @@ def _links(table: str) -> dict[str, str]:
 def _filtered(trace: Trace, keep: pl.Expr) -> Trace:
     new_id = pl.when(keep).then(keep.cast(pl.Int64).cum_sum() - 1)
     new_ids = {name: getattr(trace, name).select(new_id)[:, 0] for name in ("ops", "allocations")}
-    owners = {"tensors": "op_id", "edges": "consumer"}
-    tables = {}
-    for name, rows in tables_of(trace).items():
-        if name in owners:
-            rows = rows.filter(new_ids["ops"].gather(rows[owners[name]]).is_not_null())
+    ranks = trace.steps.filter(keep)["rank"].implode()
+
+    def kept(name: str, rows: pl.DataFrame) -> pl.DataFrame:
+        if name in OWNERS:
+            rows = rows.filter(new_ids["ops"].gather(rows[OWNERS[name]]).is_not_null())
         else:
-            rows = rows.filter(keep)
+            rows = rows.filter(pl.col("rank").is_in(ranks) if _is_of_ranks(name) else keep)
         links = _links(name).items()
-        tables[name] = rows.with_columns(new_ids[to].gather(rows[c]).alias(c) for c, to in links)
-    return _with_tables(trace, tables)
+        return rows.with_columns(new_ids[to].gather(rows[c]).alias(c) for c, to in links)
+
+    return _mapped(trace, kept)
 
 
 def _list(name: str, present: list[int]) -> str:
@@ -165,11 +249,26 @@ def _list(name: str, present: list[int]) -> str:
     return f"the trace has {name} {', '.join(map(str, present))}"
 
 
+def _built(name: str, build: Callable[[], pl.DataFrame], counts: dict[str, int]) -> pl.DataFrame:
+    try:
+        rows = conform(name, build())
+        _check_links(name, rows, counts)
+    except (ValueError, OverflowError, pl.exceptions.PolarsError) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise StepstatsError(f"the trace's {name} are damaged: {cause}") from error
+    return rows
+
+
+def _check_links(name: str, rows: pl.DataFrame, counts: dict[str, int]) -> None:
+    for column, target in _links(name).items():
+        if not rows[column].is_between(0, counts[target] - 1).all():
+            raise ValueError(f"{name}.{column} points outside {target}")
+
+
 def _check(tables: dict[str, pl.DataFrame]) -> None:
+    counts = {name: len(rows) for name, rows in tables.items()}
     for name, rows in tables.items():
-        for column, target in _links(name).items():
-            if not rows[column].is_between(0, len(tables[target]) - 1).all():
-                raise ValueError(f"{name}.{column} points outside {target}")
+        _check_links(name, rows, counts)
     ops = tables["ops"]
     if ops["start_ns"].has_nulls() or (ops["duration_ns"].fill_null(-1) < 0).any():
         raise ValueError("an op has no start, or a negative duration")

@@ -21,6 +21,7 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "end_ns": Int,
         "probe_ns": Int,
         "previous_end_ns": Int,
+        "kind": Text,
     },
     "ops": {
         "id": Int,
@@ -43,6 +44,7 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "flops": Int,
         "moved_bytes": Int,
         "gap_module": Text,
+        "kernel_class": Text,
     },
     "allocations": {
         "id": Int,
@@ -95,6 +97,26 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "time_ns": Int,
         "message": Text,
     },
+    "runs": {"rank": Int, "run": Text, "script": Text, "versions": Text, "world_size": Int},
+    "devices": {"rank": Int, "device": Text, "name": Text, "memory_bytes": Int, "properties": Text},
+    "inputs": {"op_id": Int, "position": Int, "dtype": Text, "shape": pl.List(Int)},
+    "collectives": {
+        "op_id": Int,
+        "call": Text,
+        "group": Text,
+        "ranks": pl.List(Int),
+        "sequence": Int,
+        "bytes": Int,
+        "peer": Int,
+    },
+    "counters": {
+        "rank": Int,
+        "step": Int,
+        "name": Text,
+        "device": Text,
+        "time_ns": Int,
+        "value": pl.Float64(),
+    },
 }
 
 # Columns that hold a row number of another table, by the table that they point into.
@@ -107,11 +129,14 @@ REFERENCES = {
     "allocation": "allocations",
 }
 
+# The tables with no rank or step of their own, by the column that names the op a row belongs to.
+OWNERS = {"tensors": "op_id", "edges": "consumer", "inputs": "op_id", "collectives": "op_id"}
+
 # What a reader gets for a column that it leaves out. Every other column is null.
 DEFAULTS: dict[str, object] = {
     "rank": 0,
     "step": 0,
-    "kind": "op",
+    "ops.kind": "op",
     "control": False,
     "baseline_known": False,
     "baseline_inferred": False,
@@ -134,9 +159,10 @@ def conform(table: str, rows: pl.DataFrame | None = None) -> pl.DataFrame:
     def column(name: str) -> pl.Expr:
         if name == "id":
             return pl.int_range(pl.len())
+        default = DEFAULTS.get(f"{table}.{name}", DEFAULTS.get(name))
         if name not in rows.columns:
-            return pl.lit(DEFAULTS.get(name))
-        return pl.col(name).fill_null(DEFAULTS[name]) if name in DEFAULTS else pl.col(name)
+            return pl.lit(default)
+        return pl.col(name) if default is None else pl.col(name).fill_null(default)
 
     filled = rows.with_columns(column(name).cast(t).alias(name) for name, t in columns.items())
     return filled.select(list(columns))

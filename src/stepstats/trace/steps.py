@@ -1,10 +1,8 @@
 """When each step's work ended, which on an accelerator is long after the host has moved on."""
 
-from dataclasses import replace
-
 import polars as pl
 
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, changed
 from stepstats.trace.schema import STEP_KEY, end_ns, is_work
 
 
@@ -26,4 +24,4 @@ def back_to_back(trace: Trace) -> Trace:
     reached_ns = pl.col("work_end_ns").cum_max().shift()
     previous_end_ns = pl.when(follows).then(reached_ns).otherwise("previous_end_ns").over("rank")
     steps = with_work_end(trace).with_columns(previous_end_ns=previous_end_ns)
-    return replace(trace, steps=steps.drop("work_end_ns"))
+    return changed(trace, steps=steps.drop("work_end_ns"))

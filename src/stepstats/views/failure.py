@@ -1,7 +1,7 @@
 """The out-of-memory report, as an exception's note and in `memory`."""
 
 from stepstats.analysis.failure import Failure
-from stepstats.analysis.holders import Place
+from stepstats.analysis.measures.holders import Place
 from stepstats.trace import units
 from stepstats.views.text import printable
 

@@ -1,7 +1,7 @@
 """`fit` in a terminal."""
 
 from stepstats.analysis.fit import Fit
-from stepstats.analysis.holders import Place
+from stepstats.analysis.measures.holders import Place
 from stepstats.trace import units
 from stepstats.views.text import Screen
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from stepstats.analysis.holders import Group, Holder
+from stepstats.analysis.measures.holders import Group, Holder
 from stepstats.analysis.memory import Allocator, Memory
 from stepstats.analysis.summary import Peak
 from stepstats.trace import units

@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from stepstats.analysis import step_times
 from stepstats.analysis.findings import checkpoint, fragmentation, growth, kept, outside, waiting
 from stepstats.analysis.findings.finding import Finding, Ranked
 from stepstats.analysis.findings.replay import PeakStep
+from stepstats.analysis.measures import step_times
 from stepstats.trace.model import Trace
 
 MAX_FINDINGS = 5

@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from stepstats.analysis import devices, step_times
 from stepstats.analysis.findings.finding import Ranked, ranked
+from stepstats.analysis.measures import devices, step_times
 from stepstats.trace import intervals, units
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import STEP_KEY, end_ns, is_device_work, is_work

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from stepstats.analysis.holders import in_allocator, live_after
+from stepstats.analysis.measures.holders import in_allocator, live_after
 from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints
 from stepstats.trace.model import Trace

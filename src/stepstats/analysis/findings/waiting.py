@@ -4,8 +4,9 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.analysis import devices, top
+from stepstats.analysis import top
 from stepstats.analysis.findings.finding import Ranked, ranked
+from stepstats.analysis.measures import devices
 from stepstats.trace import intervals, units
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import HOST_WORK_KINDS, STEP_KEY, end_ns, is_device_work, is_host

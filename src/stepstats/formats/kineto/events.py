@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 from msgspec import Raw, Struct, field
 
-from stepstats.formats import json_events
+from stepstats.formats.codecs import json_events
 from stepstats.formats.source import Source
 
 _ODD_NAME = re.compile(rb'"name": "[^"]*?(?:[\x00-\x1f]|"(?!,\s*")).*?"(?=,\s*"pid")', re.DOTALL)

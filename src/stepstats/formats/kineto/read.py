@@ -5,7 +5,8 @@ import re
 import numpy as np
 import polars as pl
 
-from stepstats.formats import clock, json_events, pytorch_memory, pytorch_ops
+from stepstats.formats import clock, pytorch_memory, pytorch_ops
+from stepstats.formats.codecs import json_events
 from stepstats.formats.kineto import events, stacks
 from stepstats.formats.source import Source
 from stepstats.trace import intervals, lifetimes, units

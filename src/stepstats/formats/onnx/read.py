@@ -7,7 +7,8 @@ import msgspec
 import polars as pl
 from msgspec import Meta, Raw, Struct
 
-from stepstats.formats import clock, json_events
+from stepstats.formats import clock
+from stepstats.formats.codecs import json_events
 from stepstats.formats.onnx import events, matching, profile
 from stepstats.formats.onnx.profile import Context
 from stepstats.formats.source import Source

@@ -15,7 +15,7 @@ from stepstats.formats.onnx.graph import Graph, as_graph_def, graph_of, parse_mo
 from stepstats.formats.onnx.profile import Context, Failure, complete_runs, trace_of_run
 from stepstats.formats.onnx.tensors import TensorType, dtype_of_name
 from stepstats.formats.raw.sidecar import Built, RawWindow
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, changed
 
 # What the window noted about one step.
 _Facts = dict[str, Any]
@@ -40,7 +40,7 @@ def build(window: RawWindow) -> Iterator[Built]:
             # A twin's times say nothing of the job's pace.
             if "span" in facts and "span" in before and (previous := profiles.run_of(before)):
                 end_ns = max((one.end_ns for one in previous.executions), default=previous.end_ns)
-                trace = replace(trace, steps=trace.steps.with_columns(previous_end_ns=end_ns))
+                trace = changed(trace, steps=trace.steps.with_columns(previous_end_ns=end_ns))
             built = Built(step, trace)
             if window.plan.record_partition_graphs and context.graph:
                 graphs = built.message.function_graphs.add()
@@ -174,4 +174,4 @@ def _without_run(context: Context, failure: Failure, warnings: list[str]) -> Tra
     )
     failed = trace_of_run(run, replace(context, graph=None), (), failure)
     ops = failed.ops.with_columns(input_shapes=pl.lit(None, pl.String))
-    return replace(held, ops=ops, failures=failed.failures)
+    return changed(held, ops=ops, failures=failed.failures)

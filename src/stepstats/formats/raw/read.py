@@ -1,7 +1,6 @@
 """Raw files to RunMetadata. Read as a trace, they go the same way as the finished recording."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib import import_module
 
 import polars as pl
@@ -12,7 +11,7 @@ from stepstats.formats.runmetadata import details, write
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import Source
 from stepstats.messages import ExecutorOpts
-from stepstats.trace.model import Trace, concat, with_key, with_probe
+from stepstats.trace.model import Trace, changed, concat, with_key, with_probe
 
 FORMAT = "raw files"
 
@@ -49,7 +48,7 @@ def build(window: RawWindow) -> Iterator[Built]:
         if (trace := built.trace) is not None:
             trace = with_key(trace, step=pl.lit(built.step.number), rank=pl.lit(window.rank))
             warnings = tuple(dict.fromkeys([*trace.warnings, *window.warnings]))
-            built.trace = with_probe(replace(trace, warnings=warnings), built.step.probe_ns)
+            built.trace = with_probe(changed(trace, warnings=warnings), built.step.probe_ns)
         yield built
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from stepstats.formats import columns
+from stepstats.formats.codecs import columns
 from stepstats.trace import lifetimes
 from stepstats.trace.intervals import as_links
 from stepstats.trace.schema import conform, end_ns

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 import polars as pl
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import columns, wire
+from stepstats.formats.codecs import columns, wire
 from stepstats.formats.runmetadata import long_names
 from stepstats.formats.runmetadata.encodings import DETAILS_FIELD
 from stepstats.messages._schema.details_pb2 import Details
-from stepstats.trace.model import Trace, tables_of
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import TABLES
 
 FORMAT_VERSION = 1
+_TABLES = [name for name in TABLES if name in Details.DESCRIPTOR.fields_by_name]
 
 
 def encode_header(
@@ -26,7 +27,7 @@ def encode_header(
 
 def encode(trace: Trace, record_of_op: pl.Series) -> bytes:
     """The field for one rank of a trace, given where each op stands in step_stats."""
-    tables = tables_of(trace)
+    tables = {name: getattr(trace, name) for name in _TABLES}
     tables["ops"] = trace.ops.with_columns(record=record_of_op)
     tables["tensors"] = trace.tensors.with_columns(shape_unknown=pl.col("shape").is_null())
     row = pl.DataFrame(
@@ -64,7 +65,7 @@ class Stored:
 
     def tables(self, executions: pl.DataFrame) -> dict[str, pl.DataFrame]:
         """Every table. Names and times come from `executions`, the standard fields."""
-        tables = {name: self._table(name) for name in TABLES}
+        tables = {name: self._table(name) for name in _TABLES}
         record = tables["ops"]["record"]
         if not record.is_between(0, len(executions) - 1).all():
             raise ValueError("it describes ops that step_stats does not have")

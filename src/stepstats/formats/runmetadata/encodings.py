@@ -8,7 +8,7 @@ from itertools import islice
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
-from stepstats.formats import wire
+from stepstats.formats.codecs import wire
 from stepstats.formats.source import Source
 from stepstats.messages import RunMetadata, StepStats
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame

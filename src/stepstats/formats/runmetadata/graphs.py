@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from stepstats.formats import columns
+from stepstats.formats.codecs import columns
 from stepstats.formats.runmetadata import dtypes
 from stepstats.messages import CostGraphDef, DataType, GraphDef
 from stepstats.trace import intervals, lifetimes

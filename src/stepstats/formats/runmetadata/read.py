@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from stepstats.formats import tensorflow_flops, wire
+from stepstats.formats import tensorflow_flops
+from stepstats.formats.codecs import wire
 from stepstats.formats.runmetadata import buffers, details, encodings, executions, records
 from stepstats.formats.source import Source
 from stepstats.messages import GraphDef, RunMetadata

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from stepstats.formats import columns, wire
+from stepstats.formats.codecs import columns, wire
 from stepstats.formats.runmetadata import dtypes, labels
 from stepstats.messages import TensorShapeProto
 from stepstats.messages._schema.frame_pb2 import RecordFrame, RecordsFrame

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from stepstats.formats import columns
+from stepstats.formats.codecs import columns
 from stepstats.formats.runmetadata import details, dtypes, graphs
 from stepstats.messages import ExecutorOpts, NodeExecStats, RunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame

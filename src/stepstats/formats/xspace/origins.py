@@ -7,7 +7,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from stepstats.formats import wire
+from stepstats.formats.codecs import wire
 from stepstats.formats.xspace.accelerators import COLLECTIVES
 from stepstats.formats.xspace.host import TENSORFLOW_OP
 from stepstats.messages._schema.hlo_pb2 import HloModule

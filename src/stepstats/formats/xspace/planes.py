@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from stepstats.formats import columns
+from stepstats.formats.codecs import columns
 from stepstats.messages._schema.xspace_pb2 import XSpace
 
 _VALUES = ["integer", "number", "text"]

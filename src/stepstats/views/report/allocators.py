@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import holders, memory
+from stepstats.analysis import memory
+from stepstats.analysis.measures import holders
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
 

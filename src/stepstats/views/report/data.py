@@ -4,8 +4,9 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.analysis import memory, missing_kernels, step_times, top
+from stepstats.analysis import memory, top
 from stepstats.analysis.diff import diff
+from stepstats.analysis.measures import missing_kernels, step_times
 from stepstats.analysis.summary import summary
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import STEP_KEY, end_ns

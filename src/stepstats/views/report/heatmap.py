@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stepstats.analysis.rank_digest import digest
 from stepstats.analysis.ranks import compare
+from stepstats.analysis.ranks.digest import digest
 from stepstats.trace import units
 from stepstats.trace.model import Trace
 from stepstats.views import ranks as view

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import dependencies
+from stepstats.analysis.measures import dependencies
 from stepstats.analysis.path import critical_pieces
 from stepstats.trace import units
 from stepstats.trace.model import Trace

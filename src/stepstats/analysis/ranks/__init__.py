@@ -8,7 +8,7 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis.rank_digest import Digest
+from stepstats.analysis.ranks.digest import Digest
 from stepstats.trace import intervals, units
 from stepstats.trace.schema import STEP_KEY
 

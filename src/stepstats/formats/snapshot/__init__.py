@@ -8,9 +8,10 @@ from collections import defaultdict
 
 import polars as pl
 
-from stepstats.formats import clock, snapshot_entries
-from stepstats.formats.snapshot_entries import RESERVING, Action, Buffer, Device
-from stepstats.formats.snapshot_stacks import Origin
+from stepstats.formats import clock
+from stepstats.formats.snapshot import entries
+from stepstats.formats.snapshot.entries import RESERVING, Action, Buffer, Device
+from stepstats.formats.snapshot.stacks import Origin
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes, units
 from stepstats.trace.model import Trace, make_trace
@@ -25,13 +26,13 @@ _CATEGORIES = {"setup": "parameter", "forward": "activation", "data": "input"}
 _LASTING = {"backward": "gradient", "optimizer": "optimizer state"}
 
 
-recognises = snapshot_entries.recognises
+recognises = entries.recognises
 
 
 def read(source: Source) -> Trace:
     warnings: list[str] = []
     parts: dict[str, list[pl.DataFrame]] = defaultdict(list)
-    for index, device in sorted(snapshot_entries.decode(source, warnings).items()):
+    for index, device in sorted(entries.decode(source, warnings).items()):
         key = {"allocator": pl.lit(f"cuda:{index}"), "device": pl.lit(f"GPU:{index}")}
         for name, rows in _tables(device, f"GPU:{index}", warnings).items():
             parts[name].append(rows.with_columns(**key))

@@ -5,9 +5,10 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.analysis import devices, memory, step_times, top
-from stepstats.analysis.diff_names import op_kinds
-from stepstats.analysis.holders import in_allocator, live_after
+from stepstats.analysis import memory, top
+from stepstats.analysis.diff.names import op_kinds
+from stepstats.analysis.measures import devices, step_times
+from stepstats.analysis.measures.holders import in_allocator, live_after
 from stepstats.trace import intervals, lifetimes
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import STEP_KEY, device_kind, end_ns, is_device_work, is_host

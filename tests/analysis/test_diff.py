@@ -11,7 +11,7 @@ from helpers import FIXTURES, answer, needs, output, stepstats_process
 from markdown_it import MarkdownIt
 
 import stepstats
-from stepstats.analysis.diff_names import kind_of
+from stepstats.analysis.diff.names import kind_of
 from stepstats.errors import StepstatsError
 from stepstats.trace.model import concat, make_trace
 from stepstats.views.diff import as_markdown

@@ -12,7 +12,8 @@ from helpers import SHARED, expected, needs_shared
 
 import stepstats
 from stepstats.errors import StepstatsError
-from stepstats.formats import load, plain_pickle
+from stepstats.formats import load
+from stepstats.formats.codecs import plain_pickle
 
 REAL = "memsnapshot/cs336-assignment2.pickle"
 TORCH = "/envs/torch/lib/python3.11/site-packages/torch/"

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from stepstats import StepstatsError
-from stepstats.formats import json_events
+from stepstats.formats.codecs import json_events
 from stepstats.formats.source import Source
 
 # Names and arguments that look like the gaps between events, or like the end of the list.

@@ -12,7 +12,7 @@ from helpers import FIXTURES, stepstats_process
 
 import stepstats
 from stepstats.cli.main import main
-from stepstats.formats import wire
+from stepstats.formats.codecs import wire
 from stepstats.messages import RunMetadata
 from stepstats.messages._schema.details_pb2 import Details
 

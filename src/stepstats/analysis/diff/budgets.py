@@ -4,7 +4,7 @@ from typing import TypedDict
 
 import polars as pl
 
-from stepstats.analysis.diff_drift import Drift
+from stepstats.analysis.diff.drift import Drift
 from stepstats.errors import StepstatsError
 from stepstats.trace import units
 from stepstats.trace.schema import device_kind

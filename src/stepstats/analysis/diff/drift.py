@@ -7,7 +7,7 @@ from typing import cast
 import polars as pl
 
 from stepstats.analysis import top
-from stepstats.analysis.diff_costs import Side, spread
+from stepstats.analysis.diff.costs import Side, spread
 
 MIN_STEPS = 3
 MIN_CELLS = 5
@@ -33,7 +33,7 @@ class Drift:
     net_noise: float | None
 
 
-def between(base: Side, new: Side) -> Drift:
+def drift_between(base: Side, new: Side) -> Drift:
     """Both sides must have timed steps."""
     cells = _cells(base), _cells(new)
     steps = [_paced(side, own) for side, own in zip((base, new), cells, strict=True)]

@@ -42,7 +42,7 @@ def op_kinds(ops: pl.DataFrame) -> pl.Series:
     return kinds.gather(intervals.outermost(ops["parent"], marked)).fill_null("other")
 
 
-def pairs(base: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+def paired(base: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     """`name` in the base and `name_new`, for what is the same thing in both.
 
     Each table has a row per op, with the `name` of its group, `op` and `input_shapes`.

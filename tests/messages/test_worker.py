@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from stepstats.formats.wire import field
+from stepstats.formats.codecs.wire import field
 from stepstats.messages import ExecutorOpts, RunMetadata
 
 ISOLATED = [

@@ -12,7 +12,8 @@ import polars as pl
 from msgspec import Raw, Struct
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import chrome_rows, json_events
+from stepstats.formats.chrome import lanes
+from stepstats.formats.codecs import json_events
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace, make_trace, tables_of
@@ -33,7 +34,7 @@ _CARRIED: dict[str, dict[str, pl.DataType]] = {
     "warnings": {"text": pl.String()},
 }
 # Columns that the first exports of this version do not have.
-_ADDED = {"probe_ns", "previous_end_ns", "needless_growth_bytes", "growth_op"}
+_ADDED = {"kind", "probe_ns", "previous_end_ns", "needless_growth_bytes", "growth_op"}
 
 
 class _Header(Struct):
@@ -81,7 +82,7 @@ def to_json(trace: Trace) -> bytes:
         for rows in (slices, levels)
     )
     # A thread that has a process's number is taken for its main thread.
-    slices, threads = chrome_rows.placed(slices, first_tid=len(processes) + 1)
+    slices, threads = lanes.placed(slices, first_tid=len(processes) + 1)
     slices = slices.with_columns(ts=_micros(pl.col("start_ns") - origin_ns))
     events = [
         *_names(processes, threads),

@@ -7,7 +7,8 @@ import pytest
 
 import stepstats
 from stepstats.errors import StepstatsError
-from stepstats.formats import tensorboard, tfrecord
+from stepstats.formats import tensorboard
+from stepstats.formats.codecs import tfrecord
 from stepstats.formats.source import Source
 
 tensorflow = pytest.importorskip("tensorflow")

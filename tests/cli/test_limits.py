@@ -7,7 +7,7 @@ import pytest
 from helpers import stepstats_process
 
 import stepstats
-from stepstats.formats import wire
+from stepstats.formats.codecs import wire
 
 EVENT = b'{"ph": "X", "cat": "cpu_op", "name": "aten::mm", "ts": 1, "dur": 2, "args": {"a": %b}}'
 START = b'{"traceEvents": [' + EVENT % b"0" + b","

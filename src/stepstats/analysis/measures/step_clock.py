@@ -3,7 +3,8 @@
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import step_times, top
+from stepstats.analysis import top
+from stepstats.analysis.measures import step_times
 from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints
 from stepstats.trace.model import Trace

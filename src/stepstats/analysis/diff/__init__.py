@@ -6,16 +6,19 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis import diff_costs, diff_drift, diff_names, missing_kernels, top
-from stepstats.analysis.diff_budgets import (
+from stepstats.analysis import top
+from stepstats.analysis.diff import costs
+from stepstats.analysis.diff.budgets import (
     Budget,
     Peak,
     Time,
     memory_budget,
     time_budget,
 )
-from stepstats.analysis.diff_costs import Side
-from stepstats.analysis.diff_drift import ERRORS, MIN_STEPS, Drift
+from stepstats.analysis.diff.costs import Side
+from stepstats.analysis.diff.drift import ERRORS, MIN_STEPS, Drift, drift_between
+from stepstats.analysis.diff.names import paired
+from stepstats.analysis.measures import missing_kernels
 from stepstats.analysis.memory import NOT_RECORDED
 from stepstats.errors import StepstatsError
 from stepstats.trace.model import Trace, must_be_loaded
@@ -78,8 +81,8 @@ def diff(
         raise StepstatsError(f"cannot check the time budget: {missing[0]}")
     warnings += missing
     by = _grouping(base, new, by, warnings)
-    sides = diff_costs.side(base, by), diff_costs.side(new, by)
-    drift = diff_drift.between(*sides) if all(s.steps["ns"].median() for s in sides) else None
+    sides = costs.side(base, by), costs.side(new, by)
+    drift = drift_between(*sides) if all(s.steps["ns"].median() for s in sides) else None
     time, peak = _time(*sides, drift, warnings), _peak(*sides, warnings)
     rows = _rows(*sides, by, time, peak, drift.machine if drift else 0)
     if fail_over and not (base.failures.is_empty() and new.failures.is_empty()):
@@ -172,8 +175,8 @@ def _peak(base: Side, new: Side, warnings: list[str]) -> Peak | None:
 def _joined(base: Side, new: Side, by: str) -> pl.DataFrame:
     """A row per group, with each side's figures as `base_…` and `new_…`, or else zero."""
     left, right = (
-        diff_costs.times(side, by)
-        .join(diff_costs.sizes(side, by), on="name", how="full", coalesce=True)
+        costs.times(side, by)
+        .join(costs.sizes(side, by), on="name", how="full", coalesce=True)
         .select(pl.all().name.prefix(prefix))
         for side, prefix in ((base, "base_"), (new, "new_"))
     )
@@ -186,7 +189,7 @@ def _joined(base: Side, new: Side, by: str) -> pl.DataFrame:
             )
             for side, rows in ((base, left), (new, right))
         )
-        pairs = diff_names.pairs(*described).select(base_name="name", key="name_new")
+        pairs = paired(*described).select(base_name="name", key="name_new")
         left = left.join(pairs, on="base_name", how="left")
     else:
         left = left.with_columns(key="base_name")

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from stepstats.analysis import fit_pairs
-from stepstats.analysis.holders import Place, in_allocator, place
+from stepstats.analysis.fit import pairs
+from stepstats.analysis.measures.holders import Place, in_allocator, place
 from stepstats.analysis.memory import NOT_RECORDED, peaks
 from stepstats.errors import StepstatsError
 from stepstats.trace import lifetimes, units
@@ -173,7 +173,7 @@ def _recording(size: int, trace: Trace) -> _Recording:
     on_host = pl.concat_str("allocator", "device").str.contains("(?i)cpu|host_|pinned")
     # Of equal steps the last, which is furthest from warming up.
     peak = rows.sort(on_host, -pl.col("peak_bytes"), -pl.col("step"), "rank").row(0, named=True)
-    buffers = fit_pairs.described(trace, trace.allocations.filter(in_allocator(peak)))
+    buffers = pairs.described(trace, trace.allocations.filter(in_allocator(peak)))
     return _Recording(size, trace, peak, buffers)
 
 
@@ -204,7 +204,7 @@ def _paired(recordings: list[_Recording]) -> tuple[Floats, float]:
     own_bytes = reference.buffers["bytes"].to_numpy().astype(np.float64)
     rows, share = [], 0.0
     for other in recordings[:-1]:
-        found = fit_pairs.partners(other.buffers, reference.buffers, reference.size / other.size)
+        found = pairs.partners(other.buffers, reference.buffers, reference.size / other.size)
         their_bytes = other.buffers["bytes"].to_numpy()
         rows.append(np.where(found >= 0, their_bytes[found], np.nan))
         for paired, whole in (
@@ -249,7 +249,7 @@ def _curves(recordings: list[_Recording], known_bytes: Floats) -> tuple[Floats, 
 def _rounding_bytes(recordings: list[_Recording]) -> int:
     """The multiple that the allocator rounds up to, as far as its sizes show."""
     made = pl.concat(r.buffers.filter(~pl.col("before"))["bytes"] for r in recordings)
-    return int(np.gcd.reduce(made.to_numpy(), initial=fit_pairs.ROUNDING_BYTES))
+    return int(np.gcd.reduce(made.to_numpy(), initial=pairs.ROUNDING_BYTES))
 
 
 def _more_buffers(recordings: list[_Recording]) -> str | None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import step_times
-from stepstats.analysis.step_clock import StepClock
+from stepstats.analysis.measures import step_times
+from stepstats.analysis.measures.step_clock import StepClock
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints

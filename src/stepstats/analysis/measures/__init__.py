@@ -1,0 +1,1 @@
+"""The one definition of each measure that several questions share."""

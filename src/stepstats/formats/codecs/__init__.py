@@ -1,0 +1,1 @@
+"""Plumbing that several formats share: bytes to records, and back."""
