@@ -1,6 +1,8 @@
 """A finding, and its rank."""
 
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
+
+from stepstats.analysis.findings.evidence import Evidence
 
 MIB = 2**20
 
@@ -10,7 +12,7 @@ class Finding(TypedDict):
 
     kind: str
     title: str
-    evidence: dict[str, Any]
+    evidence: Evidence
     module: str | None
     line: str | None
     saving_ns: int | None
@@ -20,6 +22,8 @@ class Finding(TypedDict):
 
 
 class Ranked(NamedTuple):
+    """`share` is the part of the step or of the peak that the change would save."""
+
     share: float
     finding: Finding
 
@@ -28,7 +32,7 @@ def ranked(
     share: float,
     kind: str,
     title: str,
-    evidence: dict[str, Any],
+    evidence: Evidence,
     change: str,
     *,
     module: str | None = None,

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import Ranked, ranked
 from stepstats.analysis.measures import devices, step_times
 from stepstats.trace import intervals, units
@@ -61,7 +62,7 @@ def between_ops(trace: Trace, steps: pl.DataFrame, observed_ns: int) -> Ranked |
         idle_ns / step_ns,
         "python",
         f"{claim}, most of it just {'before' if before else 'after'} this line",
-        {"rank": rank, "idle_ns": idle_ns, "step_ns": step_ns, "after": after, "before": before},
+        evidence.Python(rank=rank, idle_ns=idle_ns, step_ns=step_ns, after=after, before=before),
         "If it loads batches, do that ahead of the step, in workers; else do it less often.",
         line=before or after,
         saving_ns=idle_ns,

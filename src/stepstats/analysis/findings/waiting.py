@@ -1,10 +1,9 @@
 """Time lost to waiting: for input, for launches, and after syncs."""
 
-from typing import Any
-
 import polars as pl
 
 from stepstats.analysis import top
+from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import Ranked, ranked
 from stepstats.analysis.measures import devices
 from stepstats.trace import intervals, units
@@ -46,7 +45,7 @@ def for_input(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | No
         worst["idle_ns"] / worst["step_ns"],
         "input",
         f"{worst['device']} waits for input for {_share(worst)} of the step",
-        {**worst, "op": longest["op"]},
+        evidence.Input(**worst, op=longest["op"]),
         "Load batches ahead of the step, in more workers, or make loading cheaper.",
         line=longest["line"],
         saving_ns=worst["idle_ns"],
@@ -58,10 +57,9 @@ def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked |
     gaps = gaps.filter("between_work", short, cause="launches")
     if not (worst := _worst(trace, gaps, observed_ns, MIN_LAUNCHES)):
         return None
-    here = {name: worst[name] for name in _KEY}
-    gaps = gaps.filter(**here)
+    gaps = gaps.filter(_on_device(worst))
     count = len(gaps) // _steps(trace, worst["rank"])
-    work = trace.ops.lazy().filter(is_device_work, **here)
+    work = trace.ops.lazy().filter(is_device_work, _on_device(worst))
     median_ns = int(work.select(pl.col("duration_ns").median()).collect().item())
     if count < MIN_LAUNCH_GAPS or median_ns > MAX_SMALL_KERNEL_NS:
         return None
@@ -72,7 +70,7 @@ def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked |
         "launches",
         f"{worst['device']} waits for {count:,} small launches, {_share(worst)} of the step; "
         f"its median kernel takes {units.duration(median_ns)}",
-        {**worst, "gaps": count, "median_kernel_ns": median_ns},
+        evidence.Launches(**worst, gaps=count, median_kernel_ns=median_ns),
         "Launch less often: compile the model, capture a graph, or raise the batch size.",
         module=module if 2 * module_ns > gaps["idle_ns"].sum() else None,
         saving_ns=worst["idle_ns"],
@@ -85,7 +83,7 @@ def after_syncs(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | 
     ops, leads = trace.ops, _lost_leads(trace.ops)
     if not (worst := _worst(trace, _covered_by(leads, gaps), observed_ns, MIN_SYNCS)):
         return None
-    leads = leads.filter(**{name: worst[name] for name in _KEY})
+    leads = leads.filter(_on_device(worst))
     callers = intervals.outermost(ops["parent"], ops["kind"].is_in(HOST_WORK_KINDS))
     places = ops.select(pl.col("op", "module", "line").gather(callers.gather(leads["id"])))
     op, module, line, op_ns = (
@@ -102,7 +100,7 @@ def after_syncs(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | 
         "syncs",
         f"{worst['device']} waits for launches for {_share(worst)} of the step, because the host "
         f"loses {units.duration(waited_ns)} in syncs, most in {op}",
-        {**worst, "waited_ns": waited_ns, "op": op, "op_waited_ns": op_ns // steps},
+        evidence.Syncs(**worst, waited_ns=waited_ns, op=op, op_waited_ns=op_ns // steps),
         "Read results back less often, or only after the next work is queued.",
         module=module,
         line=line,
@@ -159,7 +157,7 @@ def _covered_by(leads: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:
 
 def _worst(
     trace: Trace, waits: pl.DataFrame, observed_ns: int, least: tuple[float, int]
-) -> dict[str, Any] | None:
+) -> evidence.Wait | None:
     """The device that waited longest, with times per step, if it waited enough to matter."""
     if waits.is_empty():
         return None
@@ -176,9 +174,13 @@ def _worst(
     }
 
 
+def _on_device(worst: evidence.Wait) -> pl.Expr:
+    return (pl.col("rank") == worst["rank"]) & (pl.col("device") == worst["device"])
+
+
 def _steps(trace: Trace, rank: int) -> int:
     return len(trace.steps.filter(rank=rank))
 
 
-def _share(worst: dict[str, Any]) -> str:
+def _share(worst: evidence.Wait) -> str:
     return units.share(worst["idle_ns"], worst["step_ns"])

@@ -1,0 +1,87 @@
+"""The measured figures behind each kind of finding. Times are per step."""
+
+from typing import TypedDict
+
+
+class Wait(TypedDict):
+    """The device that waited longest."""
+
+    rank: int
+    device: str
+    idle_ns: int
+    step_ns: int
+
+
+class Input(Wait):
+    op: str
+
+
+class Launches(Wait):
+    gaps: int
+    median_kernel_ns: int
+
+
+class Syncs(Wait):
+    waited_ns: int
+    op: str | None
+    op_waited_ns: int
+
+
+class Python(TypedDict):
+    """`after` and `before` are the source lines around the gap that cost most."""
+
+    rank: int
+    idle_ns: int
+    step_ns: int
+    after: str | None
+    before: str | None
+
+
+class Growth(TypedDict):
+    """`start_bytes` has an entry for each of `steps`."""
+
+    rank: int
+    allocator: str
+    device: str
+    growth_bytes: int
+    steps: list[int]
+    start_bytes: list[int]
+    lines: list[str]
+
+
+class AtPeak(TypedDict):
+    """The peak that a change would lower."""
+
+    rank: int
+    step: int
+    device: str
+    peak_bytes: int
+
+
+class Checkpoint(AtPeak):
+    idle_bytes: int
+    buffers: int
+    calls: int
+
+
+class Kept(AtPeak):
+    idle_bytes: int
+    buffers: int
+    line_bytes: int
+    idle_ns: int
+
+
+class Fragmentation(TypedDict):
+    rank: int
+    allocator: str
+    device: str
+    reserved_bytes: int
+    largest_free_bytes: int | None
+    needless_growth_bytes: int | None
+    peak_bytes: int
+    unused_bytes: int
+    node: str | None
+
+
+# A finding's `kind` is the name of its evidence's type, in lower case.
+Evidence = Input | Launches | Syncs | Python | Growth | Checkpoint | Kept | Fragmentation
