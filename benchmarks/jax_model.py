@@ -1,4 +1,4 @@
-"""Record a JAX transformer's training step, and print the figures of docs/jax.md."""
+"""Record a JAX transformer's training step, and print its figures for docs/benchmarks.md."""
 
 import statistics
 import tempfile

@@ -1,4 +1,4 @@
-"""The figures in docs/onnxruntime.md: all-MiniLM-L6-v2 at batch 4, 128 tokens."""
+"""The figures in docs/benchmarks.md: all-MiniLM-L6-v2 at batch 4, 128 tokens."""
 
 import json
 import statistics

@@ -12,7 +12,7 @@ from stepstats.trace.model import make_trace
 from stepstats.trace.schema import TABLES
 
 RECORDING = FIXTURES / "recording-v1"
-EXAMPLES = re.findall(r"```sql\n(.*?)```", (ROOT / "docs" / "query.md").read_text(), re.DOTALL)
+EXAMPLES = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/guides/query.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""What changed between two traces, and whether it is in budget. docs/diff.md has the rules."""
+"""What changed between two traces, and whether it is in budget. See docs/methods/diff.md."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""How much of a change in step time is the machine's doing. docs/diff.md has the rules."""
+"""How much of a change in step time is the machine's doing. docs/methods/diff.md has the rules."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What to change. docs/findings.md has the methods and thresholds."""
+"""What to change. docs/methods/findings.md has the methods and thresholds."""
 
 import polars as pl
 

@@ -1,4 +1,4 @@
-"""The memory peak at another size, from recordings at two or three. docs/fit.md has the method."""
+"""The memory peak at another size, from recordings at two or three. See docs/methods/fit.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """A trace as a graph of moments, each of which follows the last of those that it depends on.
 
-Every op has two moments, its start and its end. docs/path.md gives the rules and assumptions.
+Every op has two moments, its start and its end. docs/methods/path.md gives the rules.
 """
 
 from dataclasses import dataclass

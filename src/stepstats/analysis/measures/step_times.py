@@ -1,4 +1,4 @@
-"""How long steps take. docs/questions.md defines each measure.
+"""How long steps take. docs/methods/time.md defines each measure.
 
 An accelerator runs behind its host, so steps overlap: the host begins one while the device still
 runs the last. What a step adds to the run is the time from the end of the last to its own end.

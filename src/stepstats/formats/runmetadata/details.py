@@ -1,4 +1,4 @@
-"""The one field that stepstats adds to a RunMetadata. docs/recordings.md describes it."""
+"""The one field that stepstats adds to a RunMetadata. docs/reference/step-files.md describes it."""
 
 from collections.abc import Iterable
 
