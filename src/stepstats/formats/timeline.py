@@ -6,13 +6,14 @@ from collections.abc import Iterable
 import polars as pl
 from msgspec import Raw, Struct
 
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import tensorflow_flops
 from stepstats.formats.codecs import json_events
 from stepstats.formats.runmetadata import buffers, dtypes, executions, labels, lanes, records
 from stepstats.formats.source import Source
 from stepstats.messages import DataType
 from stepstats.trace import units
-from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import end_ns
 
 FORMAT = "TensorFlow timeline"
@@ -81,7 +82,7 @@ def read(source: Source) -> Trace:
     outputs = _outputs(events.filter(ph="O"), spans, ops)
     tables = buffers.to_tables(ops, edges, no_records, outputs)
     ops = tensorflow_flops.with_flops(ops, edges, tables["tensors"], [])
-    return make_trace(FORMAT, warnings, ops=ops, **tables)
+    return interpreted_trace(FORMAT, warnings, ops=ops, **tables)
 
 
 def _flat(events: Iterable[_Event]) -> pl.DataFrame:

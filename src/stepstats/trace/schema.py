@@ -10,6 +10,9 @@ HOST_WORK_KINDS = ["op", "launch", "sync"]
 # Accelerator time. The one kind in neither group is "wait": a stream that stands still.
 DEVICE_KINDS = ["kernel", "copy", "memset", "collective"]
 
+# In `collectives`, the calls that only two ranks take part in.
+POINT_TO_POINT_CALLS = ["send", "recv", "permute"]
+
 STEP_KEY = ["rank", "step"]
 ALLOCATOR_KEY = ["rank", "step", "allocator", "device"]
 
@@ -106,6 +109,7 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "group": Text,
         "ranks": pl.List(Int),
         "sequence": Int,
+        "elements": Int,
         "bytes": Int,
         "peer": Int,
     },

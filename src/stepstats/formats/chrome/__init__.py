@@ -11,12 +11,13 @@ import msgspec
 import polars as pl
 from msgspec import Raw, Struct
 
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.errors import StepstatsError
 from stepstats.formats.chrome import lanes
 from stepstats.formats.codecs import json_events
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes
-from stepstats.trace.model import Trace, make_trace, tables_of
+from stepstats.trace.model import Trace, tables_of
 from stepstats.trace.schema import ALLOCATOR_KEY, STEP_KEY, TABLES, is_host
 
 FORMAT = "stepstats Chrome export"
@@ -250,7 +251,7 @@ def read(source: Source) -> Trace:
         raise source.damaged("some of its events are missing or changed; export it again")
     tables["ops"] = ops.with_columns(pl.col("start_ns") + pl.lit(header.origin_ns, pl.Int64))
     warnings = tables.pop("warnings")["text"].drop_nulls()
-    return make_trace(FORMAT, [*warnings, *batches.warnings], **tables)
+    return interpreted_trace(FORMAT, [*warnings, *batches.warnings], **tables)
 
 
 def _ops(slices: list[_Event]) -> pl.DataFrame:

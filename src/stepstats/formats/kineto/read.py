@@ -5,12 +5,14 @@ import re
 import numpy as np
 import polars as pl
 
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import clock, pytorch_memory, pytorch_ops
 from stepstats.formats.codecs import json_events
 from stepstats.formats.kineto import events, stacks
 from stepstats.formats.source import Source
 from stepstats.trace import intervals, lifetimes, units
-from stepstats.trace.model import Trace, make_trace, with_key
+from stepstats.trace.joining import with_key
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import conform, end_ns, is_device_work, is_host
 from stepstats.trace.steps import back_to_back
 
@@ -54,7 +56,7 @@ def read(source: Source) -> Trace:
         tables |= _memory_tables(*export.memory_events(ops), ops, steps)
     tables["ops"] = conform("ops", ops)
     del ops
-    trace = back_to_back(make_trace(FORMAT, export.warnings, **tables))
+    trace = back_to_back(interpreted_trace(FORMAT, export.warnings, **tables))
     return with_key(trace, rank=pl.lit(export.rank))
 
 

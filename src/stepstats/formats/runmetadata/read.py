@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import tensorflow_flops
 from stepstats.formats.codecs import wire
 from stepstats.formats.runmetadata import buffers, details, encodings, executions, records
 from stepstats.formats.source import Source
 from stepstats.messages import GraphDef, RunMetadata
-from stepstats.trace.model import Trace, concat, make_trace, with_key, with_probe
+from stepstats.trace.joining import concat, with_key, with_probe
+from stepstats.trace.model import Trace
 
 FORMAT = "RunMetadata"
 
@@ -33,7 +35,7 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
     )
     del payload
     if stored.has_tables:
-        return make_trace(FORMAT, warnings, **stored.tables(decoded.executions))
+        return interpreted_trace(FORMAT, warnings, **stored.tables(decoded.executions))
 
     ops = executions.to_ops(decoded.executions, decoded.devices, warnings)
     edges = executions.to_edges(ops, decoded.inputs, _graphs_with(graphs, b"Send", b"Recv", b"^"))
@@ -48,7 +50,7 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
     ops = tensorflow_flops.with_flops(
         ops, edges, tables["tensors"], _graphs_with(graphs, b"Einsum")
     )
-    trace = with_probe(make_trace(FORMAT, warnings, ops=ops, **tables), stored.probe_ns)
+    trace = with_probe(interpreted_trace(FORMAT, warnings, ops=ops, **tables), stored.probe_ns)
     return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import polars as pl
 
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import clock
 from stepstats.formats.source import Source
 from stepstats.formats.xspace import accelerators, host, memory, origins, planes, steps
 from stepstats.trace import intervals
-from stepstats.trace.model import Trace, make_trace, with_key
+from stepstats.trace.joining import with_key
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import Int, Text
 from stepstats.trace.steps import back_to_back
 
@@ -48,7 +50,7 @@ def read(source: Source) -> Trace:
     ops = origins.placed(ops, origins.instructions(payload, warnings))
     bounds, ops = steps.split(events, ops, warnings)
     tables = memory.to_tables(events, ops, bounds, warnings)
-    trace = make_trace(FORMAT, warnings, ops=ops, steps=bounds, **tables)
+    trace = interpreted_trace(FORMAT, warnings, ops=ops, steps=bounds, **tables)
     return with_key(back_to_back(trace), rank=pl.lit(_rank(source.path)))
 
 

@@ -8,12 +8,13 @@ import polars as pl
 
 from stepstats.capture.jax import observed
 from stepstats.capture.window import Step
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.errors import StepstatsError
 from stepstats.formats.raw.jax import buffers, failure, timeline
 from stepstats.formats.raw.jax.program import Program
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.xspace import planes
-from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.model import Trace
 
 # A Recorder builds each step by itself, and nearly always from the same program.
 _program_from = lru_cache(maxsize=1)(Program)
@@ -63,4 +64,6 @@ def _trace(step: Step, profile: planes.Planes, program: Program, span_ns: tuple[
     if ops.is_empty():
         warnings.append("the call ran no ops")
     steps = pl.DataFrame({"start_ns": [step.start_ns], "end_ns": [step.end_ns]})
-    return make_trace("jax", warnings, steps=steps, ops=ops, **buffers.to_tables(ops, program))
+    return interpreted_trace(
+        "jax", warnings, steps=steps, ops=ops, **buffers.to_tables(ops, program)
+    )

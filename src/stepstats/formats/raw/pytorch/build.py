@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from stepstats.capture.window import Step
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.errors import StepstatsError
 from stepstats.formats import pytorch_memory, pytorch_ops
 from stepstats.formats.kineto.read import Export
@@ -16,7 +17,7 @@ from stepstats.formats.raw.pytorch.observed import Observed
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes
-from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import Int, end_ns, is_host, is_work
 
 # Of ops that ran between two steps, or in one that raised.
@@ -79,7 +80,7 @@ class _Whole:
         bounds = {"start_ns": step.start_ns, "end_ns": _end_ns(step)}
         steps = pl.DataFrame([bounds | {"previous_end_ns": self._previous_end_ns(step)}])
         return self._with_graphs(
-            step, make_trace("", warnings, steps=steps, ops=ops, **tables), ops
+            step, interpreted_trace("", warnings, steps=steps, ops=ops, **tables), ops
         )
 
     def _placed_in_source(self, events: pl.DataFrame) -> pl.DataFrame:

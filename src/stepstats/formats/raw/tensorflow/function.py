@@ -7,13 +7,14 @@ import polars as pl
 
 from stepstats.capture.tensorflow.observed import PROFILE_FILE, FunctionStep, Graph
 from stepstats.capture.window import Step
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.raw.tensorflow import failure, kernels
 from stepstats.formats.raw.tensorflow.dataflow import Dataflow
 from stepstats.formats.raw.tensorflow.program import Program
 from stepstats.formats.xspace import planes
 from stepstats.messages import RunMetadata
-from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import Int, Text, conform
 
 _COUNTER = "tf.config.experimental.get_memory_info"
@@ -132,4 +133,4 @@ def _trace(tables: Tables, observed: FunctionStep, warnings: list[str], complete
         .join(peaks.with_columns(counter=pl.lit(_COUNTER)), on="device", how="left")
         .with_columns(inferred=True, baseline_known=complete and has_graphs and not gaps)
     )
-    return make_trace("TensorFlow", [*warnings, *gaps], allocators=allocators, **tables)
+    return interpreted_trace("TensorFlow", [*warnings, *gaps], allocators=allocators, **tables)

@@ -1,0 +1,12 @@
+"""The host's calls into CUDA, HIP and their like."""
+
+import polars as pl
+
+
+def queues_work(call: pl.Expr) -> pl.Expr:
+    """Whether a call of kind "launch" gives the device work. Others only ask it questions."""
+    return call.str.contains("(?i)launch|enqueue|execute|run|memcpy|memset")
+
+
+def waits_for_every_stream(call: pl.Expr) -> pl.Expr:
+    return call.str.contains("(Device|Ctx)Synchronize")

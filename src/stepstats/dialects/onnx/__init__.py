@@ -1,0 +1,1 @@
+"""What the names of ONNX's ops and types, and of ONNX Runtime's nodes, mean."""

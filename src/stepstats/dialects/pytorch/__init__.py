@@ -1,0 +1,1 @@
+"""What the names of PyTorch's ops, ranges, types and allocators mean."""

@@ -1,0 +1,1 @@
+"""What the names of TensorFlow's nodes, ops, events and allocators mean."""

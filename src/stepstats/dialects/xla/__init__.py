@@ -1,0 +1,1 @@
+"""What XLA's opcodes, and the scopes that JAX gives them, mean."""
