@@ -2,7 +2,8 @@
 
 import polars as pl
 
-from stepstats.trace.model import concat, make_trace
+from stepstats.trace.joining import concat
+from stepstats.trace.making import make_trace
 from stepstats.trace.steps import back_to_back
 
 MS = 1_000_000

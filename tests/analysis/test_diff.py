@@ -13,7 +13,8 @@ from markdown_it import MarkdownIt
 import stepstats
 from stepstats.analysis.diff.names import kind_of
 from stepstats.errors import StepstatsError
-from stepstats.trace.model import concat, make_trace
+from stepstats.trace.joining import concat
+from stepstats.trace.making import make_trace
 from stepstats.views.diff import as_markdown
 
 MS = 1_000_000

@@ -17,7 +17,8 @@ import pytest
 from helpers import ROOT, SHARED, needs_shared, output, stepstats_process
 
 import stepstats
-from stepstats.trace.model import concat, make_trace
+from stepstats.trace.joining import concat
+from stepstats.trace.making import make_trace
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

@@ -12,7 +12,7 @@ from helpers import answer, output, stepstats_process
 
 import stepstats
 from stepstats.errors import StepstatsError
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 
 
 def step(buffers, held=(), device="CPU:0", known=True):

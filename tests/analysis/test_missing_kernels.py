@@ -6,7 +6,7 @@ from helpers import FIXTURES, SHARED, expected, output
 from queued_loop import loop
 
 import stepstats
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 
 KIND, STEP = pl.col("kind"), pl.col("step")
 

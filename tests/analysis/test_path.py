@@ -8,7 +8,7 @@ import pytest
 from helpers import FIXTURES, SHARED, answer, expected, needs_shared, output, stepstats_process
 
 import stepstats
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 
 US = 1000
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import FIXTURES, ROOT, answer, output, stepstats_process
 
 import stepstats
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 from stepstats.trace.schema import TABLES
 
 RECORDING = FIXTURES / "recording-v1"

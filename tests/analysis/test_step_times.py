@@ -10,7 +10,7 @@ from helpers import FIXTURES, ROOT, SHARED, needs_shared, output, require_progra
 from queued_loop import KERNELS, MS, loop, period_ns
 
 import stepstats
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 from stepstats.trace.steps import back_to_back
 
 LOADINGS = ["sleep", "loader", "between"]

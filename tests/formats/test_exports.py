@@ -23,7 +23,9 @@ from polars.testing import assert_frame_equal
 import stepstats
 from stepstats.formats import chrome, load
 from stepstats.messages import GraphDef, RunMetadata
-from stepstats.trace.model import concat, make_trace, tables_of, with_key
+from stepstats.trace.joining import concat, with_key
+from stepstats.trace.making import make_trace
+from stepstats.trace.model import tables_of
 
 RECORDING = FIXTURES / "recording-v1"
 PATHS = {

@@ -10,7 +10,7 @@ import torch
 import stepstats
 from stepstats.formats.runmetadata import read, write
 from stepstats.messages import RunMetadata
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 
 EVERYTHING = stepstats.ExecutorOpts(
     record_costs=True, record_timeline=True, record_partition_graphs=True

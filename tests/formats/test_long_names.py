@@ -7,7 +7,7 @@ import stepstats
 from stepstats.formats.runmetadata import long_names
 from stepstats.messages._schema.details_pb2 import Details
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 
 
 def nested(depth):

@@ -21,7 +21,7 @@ from helpers import SHARED, answer, needs_shared, output, stepstats_process
 
 import stepstats
 from stepstats.jobs import cluster, files
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 
 MS = 1_000_000
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

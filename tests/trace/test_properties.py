@@ -9,7 +9,9 @@ from polars.testing import assert_frame_equal
 import stepstats
 from stepstats.messages import RunMetadata
 from stepstats.trace import intervals
-from stepstats.trace.model import concat, make_trace, tables_of
+from stepstats.trace.joining import concat
+from stepstats.trace.making import make_trace
+from stepstats.trace.model import tables_of
 
 seeded = pytest.mark.parametrize("seed", range(8))
 

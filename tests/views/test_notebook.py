@@ -15,7 +15,7 @@ import pytest
 from helpers import FIXTURES, answer, output
 
 import stepstats
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 
 RECORDING = FIXTURES / "recording-v1"
 ANALYSES = [name for name, home in stepstats._HOMES.items() if home.startswith("analysis.")]

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 
 import stepstats
 from stepstats.formats import load
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 from stepstats.views.report import data
 
 VIEWS = ["Overview", "Timeline", "Modules", "Ops", "Memory", "Graph", "Diff"]

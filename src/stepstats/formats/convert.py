@@ -15,8 +15,8 @@ from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import NothingRecordedError, Source
 from stepstats.messages import ExecutorOpts, RunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
+from stepstats.trace import numbering
 from stepstats.trace.model import Trace
-from stepstats.trace.numbering import Numbering
 
 _ENCODERS: dict[str, Callable[[bytes], bytes]] = {
     "pb": bytes,
@@ -135,12 +135,12 @@ def _messages(
 ) -> list[_Message]:
     if isinstance(trace, Trace):
         return _from_trace(trace)
-    messages = []
-    numbering = Numbering()
-    for message in _read(Path(trace), load.model_at(model), warnings):
-        shift = numbering.place([(message.rank, step) for step in message.steps])
-        messages.append(message._replace(steps=[step + shift for step in message.steps]))
-    return messages
+    messages = _read(Path(trace), load.model_at(model), warnings)
+    shifts = numbering.shifts([(one.rank, step) for step in one.steps] for one in messages)
+    return [
+        message._replace(steps=[step + shift for step in message.steps])
+        for message, shift in zip(messages, shifts, strict=True)
+    ]
 
 
 def _read(path: Path, model: Model | None, warnings: list[str]) -> list[_Message]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from stepstats.trace.model import Trace, with_key
+from stepstats.trace.joining import with_key
+from stepstats.trace.model import Trace
 
 # Any time since 2001, on a clock that hosts share.
 _EPOCH_NS = 10**18
@@ -44,7 +45,7 @@ def _without_copies(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path
         content: Hashable = path
         if _has_own_clock(trace):
             ops = trace.ops.select("start_ns", "duration_ns", "lane")
-            sizes = trace.allocations.select("alloc_ns", "bytes")
+            sizes = trace.buffers.rows.select("alloc_ns", "bytes")
             hashes = (rows.hash_rows().sum() for rows in (ops, sizes))
             content = (trace.format, *trace.steps.rows(), *hashes)
         if firsts.setdefault(content, path) != path:
@@ -62,7 +63,7 @@ def _without_other_formats(traces: dict[Path, Trace], warnings: list[str]) -> di
 
     def fullness(path: Path) -> tuple[bool, int, int]:
         trace = traces[path]
-        return "timeline" not in trace.format.lower(), len(trace.steps), len(trace.allocations)
+        return "timeline" not in trace.format.lower(), len(trace.steps), len(trace.buffers)
 
     kept = dict(traces)
     for path in sorted(twins, key=fullness):

@@ -28,7 +28,8 @@ from stepstats.formats.source import (
     UnreadableError,
 )
 from stepstats.formats.xspace import read as xspace
-from stepstats.trace.model import Trace, changed, concat
+from stepstats.trace.joining import concat
+from stepstats.trace.model import Trace, changed
 
 T = TypeVar("T")
 
@@ -97,7 +98,7 @@ def read(source: Source, model: Model | None = None) -> Trace:
     reader = reader_of(source, model)
     with reading(source):
         trace = onnx.read(source, model) if model else reader.read(source)
-    if trace.ops.is_empty() and trace.allocations.is_empty() and trace.failures.is_empty():
+    if trace.ops.is_empty() and trace.buffers.rows.is_empty() and trace.failures.is_empty():
         raise source.nothing_recorded("record a step with its timeline on")
     return trace
 

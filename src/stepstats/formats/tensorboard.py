@@ -15,7 +15,9 @@ from stepstats.messages import ExecutorOpts, GraphDef, RunMetadata
 from stepstats.messages._schema.event_pb2 import Event, TaggedRunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
 from stepstats.trace import units
-from stepstats.trace.model import Trace, concat, make_trace, with_key
+from stepstats.trace.joining import concat, with_key
+from stepstats.trace.making import make_trace
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import full_device_name, is_host
 
 FORMAT = "TensorBoard"

@@ -12,8 +12,9 @@ from stepstats.errors import StepstatsError
 from stepstats.formats import folders, load
 from stepstats.formats.source import NotATraceError, Source, UnreadableError
 from stepstats.jobs.files import map_files
-from stepstats.trace.model import Trace
-from stepstats.trace.numbering import Numbering
+from stepstats.trace import numbering
+from stepstats.trace.buffers import Buffers
+from stepstats.trace.model import Trace, changed
 from stepstats.trace.schema import STEP_KEY, TABLES
 
 MAX_FILE_WARNINGS = 20
@@ -73,14 +74,13 @@ def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:
         own[MAX_FILE_WARNINGS:] = [f"and {more:,} more warnings about single files"]
 
     digests = []
-    numbering = Numbering()
-    for kept, outline in outlines.items():
+    shifts = numbering.shifts(one.steps.select(STEP_KEY).rows() for one in outlines.values())
+    for (kept, outline), shift in zip(outlines.items(), shifts, strict=True):
         tables = files[kept].digest
-        keys = outline.steps.select(STEP_KEY).rows()
         if not outline.steps["rank"].equals(tables.steps["rank"]):
-            rank = pl.lit(keys[0][0], pl.Int64)
+            rank = pl.lit(outline.steps["rank"][0], pl.Int64)
             tables = Digest._make(rows.with_columns(rank=rank) for rows in tables)
-        if shift := numbering.place(keys):
+        if shift:
             tables = Digest._make(rows.with_columns(pl.col("step") + shift) for rows in tables)
         digests.append(tables)
     return merged(digests), [*own, *warnings]
@@ -92,7 +92,7 @@ def _reduced(path: Path) -> _File:
         raise UnreadableError(f"{path}: a worker cannot find it; all must see the same folder")
     trace = load.read(load.open_source(path))
     ops = trace.ops.select("start_ns", "duration_ns", "lane")
-    sizes = trace.allocations.select("alloc_ns", "bytes")
+    sizes = trace.buffers.rows.select("alloc_ns", "bytes")
     ops_hash, sizes_hash = (int(rows.hash_rows().sum()) % 2**63 for rows in (ops, sizes))
     return _File(
         digest(trace),
@@ -100,7 +100,7 @@ def _reduced(path: Path) -> _File:
         trace.warnings,
         ops_hash if len(ops) else None,
         sizes_hash,
-        len(sizes),
+        len(trace.buffers),
     )
 
 
@@ -111,8 +111,7 @@ def _outline(file: _File) -> Trace:
     tables["ops"] = pl.DataFrame(
         {"start_ns": [file.ops_hash], "duration_ns": [file.allocations_hash], "lane": [""]}
     ).drop_nulls()
-    # A constant column takes no room, however long it is.
-    tables["allocations"] = pl.select(
-        alloc_ns=pl.repeat(file.allocations_hash, file.allocations), bytes=0
-    )
-    return Trace(format=file.format, warnings=(), **tables)
+    # One buffer stands for them all: it is held in as many steps as `allocations` has rows.
+    buffer = pl.select(alloc_ns=file.allocations_hash, bytes=0, first=1, last=file.allocations)
+    outline = Trace(format=file.format, warnings=(), **tables)
+    return changed(outline, allocations=Buffers(buffer, pl.DataFrame()))

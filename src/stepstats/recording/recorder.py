@@ -25,7 +25,7 @@ from stepstats.formats.runmetadata import write
 from stepstats.messages import ExecutorOpts, RunMetadata
 from stepstats.recording import building
 from stepstats.recording.folder import Folder
-from stepstats.trace.model import make_trace
+from stepstats.trace.making import make_trace
 
 T = TypeVar("T")
 

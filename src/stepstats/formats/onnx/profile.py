@@ -12,7 +12,9 @@ from stepstats.formats.onnx.events import Event, Execution, Run, runs_of
 from stepstats.formats.onnx.graph import Graph, Names
 from stepstats.formats.onnx.tensors import TensorType
 from stepstats.trace import lifetimes
-from stepstats.trace.model import Trace, concat, make_trace, with_key
+from stepstats.trace.joining import concat, with_key
+from stepstats.trace.making import make_trace
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import TABLES, conform
 
 FORMAT = "onnxruntime"

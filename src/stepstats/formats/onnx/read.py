@@ -12,7 +12,8 @@ from stepstats.formats.codecs import json_events
 from stepstats.formats.onnx import events, matching, profile
 from stepstats.formats.onnx.profile import Context
 from stepstats.formats.source import Source
-from stepstats.trace.model import Trace, concat, with_key
+from stepstats.trace.joining import concat, with_key
+from stepstats.trace.model import Trace
 from stepstats.trace.steps import back_to_back
 
 FORMAT = profile.FORMAT

@@ -11,7 +11,8 @@ from stepstats.formats.runmetadata import details, write
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import Source
 from stepstats.messages import ExecutorOpts
-from stepstats.trace.model import Trace, changed, concat, with_key, with_probe
+from stepstats.trace.joining import concat, with_key, with_probe
+from stepstats.trace.model import Trace, changed
 
 FORMAT = "raw files"
 

@@ -14,7 +14,8 @@ from stepstats.formats.snapshot.entries import RESERVING, Action, Buffer, Device
 from stepstats.formats.snapshot.stacks import Origin
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes, units
-from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.making import make_trace
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import TABLES, conform
 
 FORMAT = "PyTorch memory snapshot"

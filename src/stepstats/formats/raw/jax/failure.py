@@ -8,7 +8,8 @@ from stepstats.formats.raw.jax.hlo import arrays
 from stepstats.formats.raw.jax.program import Program
 from stepstats.messages._schema.hlo_pb2 import HloValue
 from stepstats.trace import units
-from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.making import make_trace
+from stepstats.trace.model import Trace
 
 LISTED_TEMPORARIES = 5
 

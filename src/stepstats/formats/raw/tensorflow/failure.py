@@ -9,7 +9,8 @@ import polars as pl
 from stepstats.formats.runmetadata import dtypes, lanes
 from stepstats.trace import scopes
 from stepstats.trace.dtypes import size_bytes
-from stepstats.trace.model import Trace, make_trace
+from stepstats.trace.making import make_trace
+from stepstats.trace.model import Trace
 
 _TENSOR = re.compile(r"OOM when allocating tensor (?:with|of) shape ?\[([\d,]*)\] and type (\w+)")
 _BYTES = re.compile(r"to allocate (\d+) bytes")

@@ -1,0 +1,136 @@
+"""Making a Trace from a reader's tables: checking them, and deriving what they leave out."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from stepstats.errors import StepstatsError
+from stepstats.trace import intervals
+from stepstats.trace.buffers import Buffers
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import ALLOCATOR_KEY, STEP_KEY, TABLES, conform, end_ns, is_host
+from stepstats.trace.tables import AT_ONCE, Table, built, links
+
+
+def make_trace(format: str, warnings: Iterable[str] = (), **given: Table) -> Trace:
+    """Complete and check a reader's tables. Ids are row numbers of the trace's tables.
+
+    Absent columns take their defaults. Self time, rows of `steps` and `allocators`, the order
+    of allocations, and their module and line are derived where they were not given.
+
+    A table given as a function is built and checked on first use. `steps`, `ops`, `allocations`,
+    `allocators` and `failures` are needed at once.
+
+    `allocations` can have a column `last_step`. A row then stands for its buffer's rows in all the
+    steps from `step` to `last_step`, which must be among the given `steps`.
+    """
+    later = {name: rows for name, rows in given.items() if callable(rows) and name not in AT_ONCE}
+    now = {name: built(rows) for name, rows in given.items() if name not in later}
+    last_step = now.get("allocations", pl.DataFrame()).get_column("last_step", default=None)
+    tables = {name: conform(name, now.get(name)) for name in TABLES}
+    _check_values(tables)
+    counts = {"ops": len(tables["ops"]), "allocations": len(tables["allocations"])}
+    for name in counts:
+        _check_links(name, tables[name], counts)
+    ops = tables.pop("ops")
+    intervals.nearest(ops["parent"], ops["parent"].is_null())  # Raises on a cycle.
+    ops = ops.with_columns(_self_ns(ops))
+
+    allocations = _completed(tables.pop("allocations"), ops)
+    if last_step is None:
+        buffers = Buffers.of(allocations)
+    else:
+        buffers = Buffers.lasting(allocations, last_step, tables["steps"])
+    counts["allocations"] = len(buffers)
+    for name, rows in tables.items():
+        _check_links(name, rows, counts)
+    tables["allocators"] = pl.concat(
+        [tables["allocators"], conform("allocators", buffers.baselines)]
+    ).unique(ALLOCATOR_KEY, keep="first", maintain_order=True)
+    tables["steps"] = _steps(tables, ops, buffers)
+
+    deferred = {name: partial(_built, name, build, counts) for name, build in later.items()}
+    fields: dict[str, Any] = tables | deferred | {"ops": ops, "allocations": buffers}
+    return Trace(format=format, warnings=tuple(dict.fromkeys(warnings)), **fields)
+
+
+def _built(name: str, build: Callable[[], pl.DataFrame], counts: dict[str, int]) -> pl.DataFrame:
+    try:
+        rows = conform(name, build())
+        _check_links(name, rows, counts)
+    except (ValueError, OverflowError, pl.exceptions.PolarsError) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise StepstatsError(f"the trace's {name} are damaged: {cause}") from error
+    return rows
+
+
+def _check_links(name: str, rows: pl.DataFrame, counts: dict[str, int]) -> None:
+    for column, target in links(name).items():
+        if not rows[column].is_between(0, counts[target] - 1).all():
+            raise ValueError(f"{name}.{column} points outside {target}")
+
+
+def _check_values(tables: dict[str, pl.DataFrame]) -> None:
+    ops = tables["ops"]
+    if ops["start_ns"].has_nulls() or (ops["duration_ns"].fill_null(-1) < 0).any():
+        raise ValueError("an op has no start, or a negative duration")
+    if (tables["allocations"]["bytes"].fill_null(-1) < 0).any():
+        raise ValueError("an allocation has a negative size")
+
+
+def _self_ns(ops: pl.DataFrame) -> pl.Series:
+    """Each op's duration less the time that host ops inside it cover. Those can run in parallel."""
+    start, end = pl.col("start_ns"), end_ns
+    inner = ops.select(
+        "parent",
+        start_ns=pl.max_horizontal(start, start.gather("parent")),
+        end_ns=pl.min_horizontal(end, end.gather("parent")),
+    ).filter(ops.select(is_host & pl.col("parent").is_not_null()).to_series())
+    inner = inner.filter(pl.col("end_ns") > start).sort("parent", "start_ns")
+    # Most children follow one another, and then their lengths just add up.
+    parent = pl.col("parent")
+    clashes = (parent == parent.shift()) & (start < pl.col("end_ns").shift())
+    overlap = parent.is_in(inner.filter(clashes)["parent"].implode())
+    apart = pl.concat([inner.filter(~overlap), intervals.merged(inner.filter(overlap), ["parent"])])
+    covered = apart.group_by("parent").agg(union_ns=(pl.col("end_ns") - start).sum())
+    zeros = pl.zeros(len(ops), pl.Int64, eager=True)
+    return (ops["duration_ns"] - zeros.scatter(covered["parent"], covered["union_ns"])).alias(
+        "self_ns"
+    )
+
+
+def _completed(allocations: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
+    allocations = allocations.with_columns(
+        pl.col(name).fill_null(ops[name].gather(allocations["op_id"]))
+        for name in ("module", "line")
+    )
+    if any(allocations[name].is_not_null().any() for name in ("alloc_order", "free_order")):
+        return allocations
+    # With only times to go by, a free comes before an allocation at the same instant.
+    alloc, free = pl.col("alloc_ns"), pl.col("free_ns")
+    events = pl.concat(
+        [
+            allocations.select(time=alloc, tie=pl.lit(1)),
+            allocations.select(time=free, tie=pl.when(free == alloc).then(2).otherwise(0)),
+        ]
+    )
+    position = pl.arg_sort_by("time", "tie", maintain_order=True).arg_sort().cast(pl.Int64)
+    order = events.select(pl.when(pl.col("time").is_not_null()).then(position)).to_series()
+    count = len(allocations)
+    return allocations.with_columns(alloc_order=order[:count], free_order=order[count:])
+
+
+def _steps(tables: dict[str, pl.DataFrame], ops: pl.DataFrame, buffers: Buffers) -> pl.DataFrame:
+    """A row per step, with the bounds that were given or else the span of its events."""
+    time_ns = pl.col("time_ns")
+    candidates = [
+        tables["steps"],
+        ops.group_by(STEP_KEY).agg(pl.col("start_ns").min(), end_ns.max()),
+        buffers.changes().group_by(STEP_KEY).agg(start_ns=time_ns.min(), end_ns=time_ns.max()),
+        conform("steps", tables["allocators"]),
+        conform("steps", tables["failures"]),
+    ]
+    first_known = pl.exclude(STEP_KEY).drop_nulls().first()
+    return pl.concat(candidates, how="diagonal").group_by(STEP_KEY).agg(first_known).sort(STEP_KEY)
