@@ -21,10 +21,10 @@ from windows import record_one_window
 import stepstats
 from stepstats.capture.jax.observed import Planned, ProgramFacts
 from stepstats.capture.window import Call
+from stepstats.dialects.xla import flops as formulas
+from stepstats.dialects.xla.hlo import Module
 from stepstats.errors import RecordingWarning
-from stepstats.formats.raw.jax import flops as formulas
 from stepstats.formats.raw.jax import timeline
-from stepstats.formats.raw.jax.hlo import Module
 from stepstats.formats.raw.jax.program import Program
 from stepstats.formats.raw.read import build
 from stepstats.formats.xspace import planes

@@ -17,8 +17,8 @@ import stepstats
 from stepstats.capture.tensorflow.common import is_out_of_memory, text_of
 from stepstats.capture.tensorflow.session import SessionWindow
 from stepstats.capture.window import Call
+from stepstats.dialects.tensorflow import flops as tensorflow_flops
 from stepstats.errors import RecordingWarning
-from stepstats.formats import tensorflow_flops
 from stepstats.formats.raw.tensorflow import failure
 from stepstats.formats.runmetadata import read
 

@@ -11,3 +11,10 @@ def holds_host_memory(allocator: pl.Expr, device: pl.Expr) -> pl.Expr:
 def is_pytorch_cuda(allocator: str) -> bool:
     """Whether PYTORCH_CUDA_ALLOC_CONF configures this allocator."""
     return allocator.startswith("cuda:")
+
+
+def device_of_allocator(allocator: pl.Expr) -> pl.Expr:
+    """TensorFlow's GPU_0_bfc is on GPU:0. Others, such as gpu_host_bfc, are on the host."""
+    gpu = allocator.str.extract(r"^(?i:GPU|XLA|gpu_async|GPU_collectivememory)_(\d+)(?:_|$)")
+    tpu = allocator.str.extract(r"^TPU_(\d+)")
+    return pl.coalesce("GPU:" + gpu, "TPU:" + tpu, pl.lit("CPU:0"))

@@ -45,6 +45,11 @@ def is_kernel_name(name: str) -> bool:
     return any(re.search(pattern, name) for pattern in KERNELS)
 
 
+def is_tensorflow_op(op: pl.Expr) -> pl.Expr:
+    """TensorFlow's own collectives, which also run on a CPU."""
+    return op.str.contains("^(Collective|Nccl)")
+
+
 def is_on_gloo_thread(op: pl.Expr) -> pl.Expr:
     """gloo has no kernels: a thread of its own does the work, in a range of this name."""
     return op.str.starts_with("gloo:")

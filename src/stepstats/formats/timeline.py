@@ -7,9 +7,10 @@ import polars as pl
 from msgspec import Raw, Struct
 
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.formats import tensorflow_flops
+from stepstats.dialects.tensorflow import dtypes, lanes
+from stepstats.dialects.tensorflow import flops as tensorflow_flops
 from stepstats.formats.codecs import json_events
-from stepstats.formats.runmetadata import buffers, dtypes, executions, labels, lanes, records
+from stepstats.formats.runmetadata import buffers, executions, labels, records
 from stepstats.formats.source import Source
 from stepstats.messages import DataType
 from stepstats.trace import units

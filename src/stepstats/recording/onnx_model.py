@@ -17,8 +17,8 @@ from stepstats.capture.patches import Patches
 from stepstats.capture.plan import Plan
 from stepstats.capture.steps import Steps
 from stepstats.capture.window import Call, Step, Window
+from stepstats.dialects.onnx.tensors import dtype_of_name
 from stepstats.errors import StepstatsError
-from stepstats.formats.onnx.tensors import dtype_of_name
 from stepstats.recording.folder import Folder
 
 # Below the size of any real vocabulary, and enough not to read one row over and over.
@@ -48,7 +48,9 @@ def record_model(
     try:
         import onnxruntime  # noqa: F401
     except ImportError:
-        raise StepstatsError("recording a model needs: pip install 'stepstats[onnx]'") from None
+        raise StepstatsError(
+            "recording a model needs onnxruntime, in the environment of stepstats"
+        ) from None
     from stepstats.capture.onnx import boundaries, profiles
     from stepstats.capture.onnx.window import OnnxWindow
 

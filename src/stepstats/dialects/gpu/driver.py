@@ -10,3 +10,8 @@ def queues_work(call: pl.Expr) -> pl.Expr:
 
 def waits_for_every_stream(call: pl.Expr) -> pl.Expr:
     return call.str.contains("(Device|Ctx)Synchronize")
+
+
+def holds_up_host(wait: pl.Expr) -> pl.Expr:
+    """Whether a wait on a stream is the host's ("Event Sync"), and not another stream's."""
+    return wait.str.contains("Sync")

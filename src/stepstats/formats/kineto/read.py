@@ -5,10 +5,15 @@ import re
 import numpy as np
 import polars as pl
 
+from stepstats.dialects.gpu import driver
+from stepstats.dialects.pytorch import devices, frames
+from stepstats.dialects.pytorch import ops as meanings
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.formats import clock, pytorch_memory, pytorch_ops
+from stepstats.formats import clock
 from stepstats.formats.codecs import json_events
 from stepstats.formats.kineto import events, stacks
+from stepstats.formats.pytorch import memory as pytorch_memory
+from stepstats.formats.pytorch import ops as pytorch_ops
 from stepstats.formats.source import Source
 from stepstats.trace import intervals, lifetimes, units
 from stepstats.trace.joining import with_key
@@ -22,19 +27,12 @@ _SIGNS = re.compile(
     rb'"(schemaVersion|deviceProperties|distributedInfo|baseTimeNanoseconds)"\s*:'
     rb'|"cat"\s*:\s*"(cpu_op|Operator|[kK]ernel|\w+_runtime|user_annotation|python_function)"'
 )
-# Spans that repeat other work, or describe the profiler itself.
-_IGNORED = ["trace", "gpu_user_annotation", "python_function", "overhead", "cuda_profiler_range"]
-# c10::DeviceType. HIP builds call their devices CUDA.
-_DEVICE_TYPES = {0: "CPU", 1: "GPU", 6: "GPU", 12: "XPU", 13: "MPS", 15: "HPU", 19: "MTIA"}
-# PrivateUse1, which any maker of an accelerator can take.
-_CUSTOM_DEVICE_TYPE = 20
 _EPOCH_NS = 10**18
 _TIMES = ["call", "start_ns", "duration_ns"]
 _OP_COLUMNS = [
     *("op", "kind", "device", "lane", "line", "forward_thread"),
     *("input_shapes", "input_types", "input_values", "wait_on_stream", "wait_on_record"),
 ]
-_IS_MARKER = pl.col("op").str.starts_with("ProfilerStep#")
 _THREAD_LANE = pl.format("thread {}", "tid")
 
 
@@ -79,8 +77,9 @@ class Export:
         # Text is worked on once per distinct call, and joins the spans only when they are in order.
         counts = np.bincount(spans["call"].to_numpy(), minlength=len(calls))
         calls = calls.with_columns(events=counts)
-        self._accelerator = accelerator or _accelerator(calls)
-        self._calls = calls = stacks.with_places(
+        categories = calls.filter(pl.col("events") > 0)["category"].unique()
+        self._accelerator = accelerator or devices.accelerator_of(categories)
+        self._calls = calls = frames.with_places(
             _classified(calls, self._accelerator, self.warnings)
         )
         self._frames = _among(spans, calls, pl.col("category") == "python_function").select(_TIMES)
@@ -89,7 +88,9 @@ class Export:
     def step_markers(self) -> pl.DataFrame:
         number = pl.col("op").str.extract(r"#(\d{1,15})$").cast(pl.Int64)
         return (
-            _joined(_among(self._spans, self._calls, _IS_MARKER), self._calls.select("op"))
+            _joined(
+                _among(self._spans, self._calls, meanings.is_step_marker), self._calls.select("op")
+            )
             .select("start_ns", end_ns, step=number)
             .drop_nulls()
             .sort("start_ns")
@@ -101,19 +102,18 @@ class Export:
     def take_events(self, steps: pl.DataFrame) -> pl.DataFrame:
         """What `pytorch_ops.to_ops` takes, in order, each in the one of `steps` where it starts."""
         spans, self._spans = self._spans, self._spans.clear()
-        spans = _among(spans, self._calls, ~_IS_MARKER).sort(
+        spans = _among(spans, self._calls, ~meanings.is_step_marker).sort(
             "start_ns", -pl.col("duration_ns"), maintain_order=True
         )
         return _joined(_in_steps(spans, self._calls, steps), self._calls.select(_OP_COLUMNS))
 
     def take_frames(self) -> pl.DataFrame:
-        frames, self._frames = self._frames, self._frames.clear()
-        return _joined(frames, self._calls.select(stacks.FRAME_COLUMNS))
+        spans, self._frames = self._frames, self._frames.clear()
+        return _joined(spans, self._calls.select(stacks.FRAME_COLUMNS))
 
     def memory_events(self, ops: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """What `pytorch_memory.to_buffers` takes, and the requests that failed."""
-        kinds = _DEVICE_TYPES | {_CUSTOM_DEVICE_TYPE: self._accelerator}
-        kind = pl.col("device_type").replace_strict(kinds, default="DEVICE")
+        kind = devices.kind_of_type(pl.col("device_type"), self._accelerator)
         memory = self._memory.drop_nulls("delta_bytes").with_columns(
             time_ns="start_ns",
             lane=_THREAD_LANE,
@@ -126,7 +126,7 @@ class Export:
             "time_ns", maintain_order=True
         )
         failures = memory.filter(name="[OutOfMemory]").with_columns(
-            requested_bytes="delta_bytes", allocator=pytorch_memory.allocator_name(pl.col("device"))
+            requested_bytes="delta_bytes", allocator=devices.allocator_name(pl.col("device"))
         )
         memory = memory.filter(pl.col("name") == "[memory]", pl.col("delta_bytes").abs() < 2**50)
         if memory["address"].has_nulls():
@@ -151,16 +151,11 @@ def _joined(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
     return spans.drop("call").hstack(calls[spans["call"]])
 
 
-def _accelerator(calls: pl.DataFrame) -> str:
-    categories = calls.filter(pl.col("events") > 0)["category"].unique()
-    return str(categories.str.extract("^(mtia|xpu|hpu|privateuse1)_").min() or "gpu").upper()
-
-
 def _classified(calls: pl.DataFrame, accelerator: str, warnings: list[str]) -> pl.DataFrame:
     category = pl.col("category")
-    calls = calls.with_columns(kind=pytorch_ops.kind(category, pl.col("op")))
+    calls = calls.with_columns(kind=meanings.kind(category, pl.col("op")))
     made = calls.filter(pl.col("events") > 0)
-    unknown = made.filter(pl.col("kind").is_null(), ~category.is_in(_IGNORED))
+    unknown = made.filter(pl.col("kind").is_null(), ~category.is_in(meanings.IGNORED_CATEGORIES))
     if len(unknown):
         names = ", ".join(unknown["category"].unique().sort().head(5))
         count = units.count(int(unknown["events"].sum()), "event")
@@ -212,7 +207,7 @@ def stream_waits(ops: pl.DataFrame) -> pl.DataFrame:
     waits = closest(waits.drop_nulls("correlation"), "forward", "next_work").with_columns(
         lane=pl.format("stream {}", "wait_on_stream"), correlation="wait_on_record"
     )
-    host_waits = pl.col("op").str.contains("Sync")
+    host_waits = driver.holds_up_host(pl.col("op"))
     return (
         closest(waits, "backward", "producer")
         .select(

@@ -7,15 +7,14 @@ from typing import Any
 
 import polars as pl
 
+from stepstats.dialects.onnx.nodes import VIEWS
+from stepstats.dialects.onnx.tensors import TensorType
 from stepstats.formats.onnx.events import Execution
 from stepstats.formats.onnx.graph import Graph, Node
-from stepstats.formats.onnx.tensors import TensorType
 from stepstats.trace import lifetimes
 from stepstats.trace.schema import TABLES
 
 ALLOCATOR = "onnxruntime"
-# These hand on their first input's buffer, unless the output is a result of the graph.
-_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "ExpandDims"}
 
 
 @dataclass
@@ -145,7 +144,7 @@ class Dataflow:
             if not name:
                 continue
             is_result = name in node.graph.outputs
-            if node.op in _VIEWS and not is_result:
+            if node.op in VIEWS and not is_result:
                 buffer = read[0].buffer
             else:
                 buffer = self._buffer(by_name.get(name), name, None, row)

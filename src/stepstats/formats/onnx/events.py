@@ -6,15 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepstats.dialects.onnx.nodes import RUN_BODIES
+from stepstats.dialects.onnx.providers import memory_device, placement
+from stepstats.dialects.onnx.tensors import TensorType, dtype_of_name
 from stepstats.formats.onnx.graph import Node
-from stepstats.formats.onnx.tensors import TensorType, dtype_of_name
 
 Event = Mapping[str, Any]
 
 _SUFFIX = "_kernel_time"
-_RUN_BODIES = {"If", "Loop", "Scan", "BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling"}
-_DEVICE_KINDS = {"CUDA": "GPU", "ROCM": "GPU"}
-_ON_THE_HOST = {"CPU", "XNNPACK", "DNNL", "ACL", "ARMNN", "AZURE"}
 
 
 @dataclass(eq=False)
@@ -41,7 +40,7 @@ class Execution:
 
     @property
     def memory_device(self) -> str:
-        return "CPU:0" if self.placement.split(":")[0] in _ON_THE_HOST else self.placement
+        return memory_device(self.placement)
 
 
 @dataclass
@@ -53,12 +52,6 @@ class Run:
 
 def is_run(event: Event) -> bool:
     return bool(event.get("cat") == "Session" and event.get("name") == "model_run")
-
-
-def placement(provider: str, device_ids: Mapping[str, int]) -> str:
-    """'GPU:0' for 'CUDAExecutionProvider'."""
-    kind = "".join(filter(str.isalnum, provider.removesuffix("ExecutionProvider"))).upper()
-    return f"{_DEVICE_KINDS.get(kind, kind)}:{device_ids.get(provider, 0)}"
 
 
 def runs_of(
@@ -94,7 +87,7 @@ def _nest(executions: list[Execution]) -> None:
         while stack and executions[stack[-1]].end_ns <= execution.start_ns:
             stack.pop()
         execution.parent = stack[-1] if stack else None
-        if execution.op in _RUN_BODIES:
+        if execution.op in RUN_BODIES:
             stack.append(row)
 
 

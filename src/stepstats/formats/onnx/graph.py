@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 
-from stepstats.formats.onnx.tensors import TensorType, dtype_of_number
+from stepstats.dialects.onnx.tensors import TensorType, dtype_of_number
 from stepstats.messages import GraphDef
 from stepstats.messages._schema import onnx_pb2
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.formats.onnx import flops, origins
+from stepstats.dialects.onnx import flops
+from stepstats.dialects.onnx.nodes import is_scaling
+from stepstats.dialects.onnx.tensors import TensorType
+from stepstats.formats.onnx import origins
 from stepstats.formats.onnx.dataflow import ALLOCATOR, Dataflow
 from stepstats.formats.onnx.events import Event, Execution, Run, runs_of
 from stepstats.formats.onnx.graph import Graph, Names
-from stepstats.formats.onnx.tensors import TensorType
 from stepstats.trace import lifetimes
 from stepstats.trace.joining import concat, with_key
 from stepstats.trace.making import make_trace
@@ -149,7 +151,7 @@ def _ops(executions: list[Execution], context: Context) -> pl.DataFrame:
 
 
 def _flops(one: Execution, source: origins.Origins) -> int | None:
-    if origins.is_scaling(one.name):
+    if is_scaling(one.name):
         return None
     if one.node is None:
         return flops.count_without_graph(one.op, one.inputs, one.outputs)

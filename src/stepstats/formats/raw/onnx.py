@@ -9,11 +9,12 @@ from typing import Any
 
 import polars as pl
 
+from stepstats.dialects.onnx.providers import placement
+from stepstats.dialects.onnx.tensors import TensorType, dtype_of_name
 from stepstats.formats.onnx import naming
-from stepstats.formats.onnx.events import Event, Execution, Run, is_run, placement
+from stepstats.formats.onnx.events import Event, Execution, Run, is_run
 from stepstats.formats.onnx.graph import Graph, as_graph_def, graph_of, parse_model
 from stepstats.formats.onnx.profile import Context, Failure, complete_runs, trace_of_run
-from stepstats.formats.onnx.tensors import TensorType, dtype_of_name
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.trace.model import Trace, changed
 

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from stepstats.dialects.tensorflow.ops import output_category
 from stepstats.formats.codecs import columns
 from stepstats.trace import lifetimes
 from stepstats.trace.intervals import as_links
@@ -177,12 +178,10 @@ def _grouped_by_address(
 def _categorised(allocations: pl.DataFrame, ops: pl.DataFrame, edges: pl.DataFrame) -> pl.DataFrame:
     updates = edges.filter(ops["phase"].gather(edges["consumer"]) == "optimizer")["allocation"]
     maker = ops.select(pl.col("op", "phase").gather(allocations["op_id"]))
-    category = (
-        pl.when(maker["op"].str.starts_with("Variable"))
-        .then(pl.lit("parameter"))
-        .when(maker["op"].is_in(["_Arg", "Placeholder"]))
-        .then(pl.lit("input"))
-        .when(pl.col("id").is_in(updates.implode()) & (maker["phase"] == "backward"))
-        .then(pl.lit("gradient"))
+    named = output_category(pl.lit(maker["op"]))
+    category = pl.when(pl.col("id").is_in(updates.implode()) & (maker["phase"] == "backward")).then(
+        pl.lit("gradient")
     )
-    return lifetimes.with_categories(allocations.with_columns(category=category), ops)
+    return lifetimes.with_categories(
+        allocations.with_columns(category=pl.coalesce(named, category)), ops
+    )

@@ -4,16 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import polars as pl
 
+from stepstats.dialects.tensorflow import lanes, scopes
+from stepstats.dialects.tensorflow import ops as meanings
 from stepstats.formats import clock
-from stepstats.formats.runmetadata import labels, lanes
+from stepstats.formats.runmetadata import labels
 from stepstats.messages import GraphDef
-from stepstats.trace import intervals, scopes, units
+from stepstats.trace import intervals, units
 from stepstats.trace.schema import conform, end_ns, is_device_work
-
-# A function that was not inlined is recorded along with the ops of its body.
-_CALL = (
-    r"^((Stateful)?PartitionedCall|(Stateless)?(While|If|Case)|SymbolicGradient|__inference_.*)$"
-)
 
 
 def to_ops(executions: pl.DataFrame, devices: Sequence[str], warnings: list[str]) -> pl.DataFrame:
@@ -36,13 +33,13 @@ def to_ops(executions: pl.DataFrame, devices: Sequence[str], warnings: list[str]
     rows = rows.hstack(entries[rows["entry"]])
     if (entries["role"] != "executor").any() or rows["op"].has_nulls():
         rows = _named(_counted_once(rows, warnings))
-        rows = rows.with_columns(kind=pl.coalesce("kind", _stream_kind()))
+        rows = rows.with_columns(kind=pl.coalesce("kind", meanings.stream_kind()))
     if (rows["thread_id"] != 0).any() or rows["thread_name"].count():
         thread = pl.when(pl.col("thread_id") != 0).then(pl.format("thread {}", "thread_id"))
         rows = rows.with_columns(
             lane=pl.when(on_host).then(pl.coalesce("thread_name", thread)).otherwise("lane")
         )
-    if (transfers := rows["op"] == "RecvTensor").any():
+    if (transfers := rows["op"] == meanings.TRANSFER).any():
         rows = rows.with_columns(rows["kind"].set(transfers, "transfer"))
     ops = conform("ops", scopes.with_scopes(rows)).hstack(rows.select("record", "task", "arity"))
     return ops.with_columns(parent=_parents(ops))
@@ -91,9 +88,9 @@ def _unlabelled(graphs: Iterable[GraphDef]) -> tuple[pl.DataFrame, pl.DataFrame]
     """
     sent, received, controls = {}, {}, set[tuple[str, str]]()
     for node in (node for graph in graphs for node in graph.node):
-        if node.op in ("_Send", "_HostSend") and node.input:
+        if node.op in meanings.SENDS and node.input:
             sent[node.attr["tensor_name"].s] = node.input[0]
-        elif node.op in ("_Recv", "_HostRecv"):
+        elif node.op in meanings.RECEIVES:
             received[node.name] = node.attr["tensor_name"].s
         elif node.op == "Const":
             controls.update((node.name, name) for name in node.input)
@@ -138,19 +135,6 @@ def _named(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _stream_kind() -> pl.Expr:
-    name = pl.col("node") + " " + pl.col("op")
-    return (
-        pl.when(name.str.contains(r"(?i)\bmemcpy"))
-        .then(pl.lit("copy"))
-        .when(name.str.contains(r"(?i)\bmemset"))
-        .then(pl.lit("memset"))
-        .when(pl.col("op").str.contains(r"^(?i:nccl)|^Collective"))
-        .then(pl.lit("collective"))
-        .otherwise(pl.lit("kernel"))
-    )
-
-
 def _parents(ops: pl.DataFrame) -> pl.Series:
     parent = ops["parent"].clone()
     host = ops.select("id", "task", "lane", "node", "op", "start_ns", "duration_ns").filter(
@@ -165,7 +149,9 @@ def _parents(ops: pl.DataFrame) -> pl.Series:
     # Elsewhere ops overlap by chance, and only a call can enclose another op.
     loose = host.filter(pl.col("lane").is_null())
     types = loose["op"].unique()
-    calls = loose.filter(pl.col("op").is_in(types.filter(types.str.contains(_CALL)).implode()))
+    calls = loose.filter(
+        pl.col("op").is_in(types.filter(types.str.contains(meanings.CALL)).implode())
+    )
     if len(calls):
         parent.scatter(calls["id"], calls["id"].gather(intervals.nest(calls, ["task"])))
         bodies = loose.join(calls, on="id", how="anti").with_columns(time_ns="start_ns")

@@ -2,8 +2,8 @@
 
 import polars as pl
 
+from stepstats.dialects.tensorflow import dtypes
 from stepstats.formats.codecs import columns
-from stepstats.formats.runmetadata import dtypes
 from stepstats.messages import CostGraphDef, DataType, GraphDef
 from stepstats.trace import intervals, lifetimes
 from stepstats.trace.model import Trace

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.formats import tensorflow_flops
+from stepstats.dialects.tensorflow import flops as tensorflow_flops
 from stepstats.formats.codecs import wire
 from stepstats.formats.runmetadata import buffers, details, encodings, executions, records
 from stepstats.formats.source import Source

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from stepstats.dialects.tensorflow import dtypes
 from stepstats.formats.codecs import columns, wire
-from stepstats.formats.runmetadata import dtypes, labels
+from stepstats.formats.runmetadata import labels
 from stepstats.messages import TensorShapeProto
 from stepstats.messages._schema.frame_pb2 import RecordFrame, RecordsFrame
 

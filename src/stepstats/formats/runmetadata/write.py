@@ -2,8 +2,9 @@
 
 import polars as pl
 
+from stepstats.dialects.tensorflow import dtypes
 from stepstats.formats.codecs import columns
-from stepstats.formats.runmetadata import details, dtypes, graphs
+from stepstats.formats.runmetadata import details, graphs
 from stepstats.messages import ExecutorOpts, NodeExecStats, RunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
 from stepstats.trace import lifetimes

@@ -8,10 +8,10 @@ from collections import defaultdict
 
 import polars as pl
 
+from stepstats.dialects.pytorch.allocation_stacks import Origin
 from stepstats.formats import clock
 from stepstats.formats.snapshot import entries
 from stepstats.formats.snapshot.entries import RESERVING, Action, Buffer, Device
-from stepstats.formats.snapshot.stacks import Origin
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes, units
 from stepstats.trace.making import make_trace

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepstats.dialects.pytorch.allocation_stacks import Origin, Origins
 from stepstats.formats.codecs import plain_pickle
-from stepstats.formats.snapshot.stacks import Origin, Origins
 from stepstats.formats.source import NotATraceError, Source
 from stepstats.trace import units
 

@@ -2,14 +2,11 @@
 
 import polars as pl
 
+from stepstats.dialects.gpu import kernels
+from stepstats.dialects.xla import opcodes
 from stepstats.trace import intervals, units
 from stepstats.trace.schema import Int, end_ns
 
-COLLECTIVES = r"^(all-|collective-|reduce-scatter|ragged-all-to-all)"
-_COPIES = (
-    r"^(Memcpy|MEMCPY|__amd_rocclr_copy|copy-(start|done)|(in|out)feed|host (send|recv)"
-    r"|(send|recv)(-done)?$)"
-)
 # A plane shows the same work on several lines. The finest that it has is read.
 _FINEST_FIRST = [
     r"^(XLA|Sparse Core) Ops$",
@@ -47,16 +44,8 @@ def to_ops(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
         .cast(Int),
     )
     programs = _programs(work.filter(pl.col("level") > 0), events.filter(level=3))
-    op = pl.col("op")
-    return pl.concat([streams, programs], how="diagonal_relaxed").with_columns(
-        kind=pl.when(op.str.contains(COLLECTIVES) | op.str.contains("(?i)^(void )?[nrm]s?ccl"))
-        .then(pl.lit("collective"))
-        .when(op.str.contains(_COPIES))
-        .then(pl.lit("copy"))
-        .when(op.str.contains("^(Memset|MEMSET|__amd_rocclr_fill)"))
-        .then(pl.lit("memset"))
-        .otherwise(pl.lit("kernel"))
-    )
+    rows = pl.concat([streams, programs], how="diagonal_relaxed")
+    return rows.with_columns(kind=kernels.kind(pl.col("op")))
 
 
 def _programs(work: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
@@ -72,7 +61,7 @@ def _programs(work: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
         link="program " + pl.lit(runs["_c"].gather(run)).cast(pl.String),
     )
     # Both halves of an asynchronous op state its whole cost. XLA gives zero where it has none.
-    counts = ~pl.col("op").str.ends_with("-start")
+    counts = ~opcodes.only_starts(pl.col("op"))
     work = work.with_columns(
         flops=pl.when(counts, pl.col("flops") > 0).then("flops"),
         moved_bytes=pl.when(counts, pl.col("bytes_accessed") > 0).then("bytes_accessed"),

@@ -2,24 +2,11 @@
 
 import polars as pl
 
+from stepstats.dialects.tensorflow import events as names
+from stepstats.dialects.xla import opcodes
 from stepstats.formats.xspace import pool
 from stepstats.trace import intervals
 
-# "dense/MatMul:MatMul", which is a node and its type.
-TENSORFLOW_OP = r"^([\w.][\w./>-]*):([A-Z_]\w*)$"
-_EAGER = "EagerLocalExecute: "
-# Python's own calls, and bookkeeping that says nothing of the model.
-_NOISE = (
-    r"^(\$|end: |ThreadpoolListener::|Memory(A|Dea)llocation$|Executor(State::|Propagate|Done)"
-    r"|ThunkExecutor::|TFE_|ValidateInputType|Eager(Execute$|LocalExecute|CopyToDevice)"
-    r"|KernelAndDevice)"
-)
-# With no accelerator, these only wait for ops on other threads, and would count that time again.
-_PLUMBING = (
-    r"^(FunctionRun|PjitFunction\(|PJRT_|ParseArguments|Wait for|ScheduleWork|np\.asarray\("
-    r"|(Prefetch|Parallel\w+)(Consume|Produce)$)|^[A-Z]\w*::"
-)
-_SYNCS = r"^(cu|hip)\w*Synchronize|BlockHostUntil|BlockUntilReady|::Await$|^np\.asarray\(jax"
 _name, _op, _kind = pl.col("name"), pl.col("op"), pl.col("kind")
 
 
@@ -29,31 +16,31 @@ def to_ops(events: pl.DataFrame, *, has_accelerator: bool) -> pl.DataFrame:
         pl.col("plane").str.starts_with("/host:"), pl.col("plane") != "/host:python-tracer"
     )
     is_call = pl.col("correlation_id").is_not_null()
-    is_enqueue = _name == "DoEnqueueProgram"
+    is_enqueue = _name == names.ENQUEUE_PROGRAM
     is_xla = pl.col("hlo_op").is_not_null() & ~is_call
     # TensorFlow names a launch after its kernel, which would read as the kernel's own time.
-    call = pl.when(_name.str.contains("^(cu(da)?[A-Z]|hip[A-Z]|Mem(cpy|set))")).then(_name)
+    call = pl.when(_name.str.contains(names.DRIVER_CALL)).then(_name)
     events = events.with_columns(eager=_eager_ops(events)).with_columns(
         op=pl.coalesce(
             pl.when(is_call).then(call.fill_null("KernelLaunch")),
-            pl.when(is_xla).then(pl.col("hlo_op").str.replace(r"(\.\d+|\.clone)+$", "")),
-            _name.str.extract(TENSORFLOW_OP, 2),
-            _name.str.extract(r"^(IteratorGetNext\w*)Op::DoCompute$"),
+            pl.when(is_xla).then(opcodes.without_number(pl.col("hlo_op"))),
+            _name.str.extract(names.TENSORFLOW_OP, 2),
+            _name.str.extract(rf"^({names.NEXT_BATCH}\w*)Op::DoCompute$"),
             "eager",
         ),
-        node=pl.when(~is_call).then(_name.str.extract(TENSORFLOW_OP, 1)),
+        node=pl.when(~is_call).then(_name.str.extract(names.TENSORFLOW_OP, 1)),
         link=pl.when(is_enqueue)
         .then(pl.format("program {}", "_p"))
         .otherwise(pl.format("call {}", "correlation_id")),
         device=pl.format("CPU:{}", pl.when(is_xla).then("device_ordinal").fill_null(0)),
     )
     events = events.with_columns(
-        kind=pl.when(_name.str.contains(_SYNCS) & has_accelerator)
+        kind=pl.when(_name.str.contains(names.SYNCS) & has_accelerator)
         .then(pl.lit("sync"))
         .when(is_call | is_enqueue)
         .then(pl.lit("launch"))
         # Loops, branches and calls only hand their bodies to threads.
-        .when(_op.is_null() | (is_xla & _op.is_in(["while", "conditional", "cond", "call"])))
+        .when(_op.is_null() | (is_xla & _op.is_in(opcodes.CONTROL_FLOW_EVENTS)))
         .then(pl.lit("range"))
         .otherwise(pl.lit("op")),
         op=pl.coalesce(_op, "display_name", _name),
@@ -66,11 +53,11 @@ def to_ops(events: pl.DataFrame, *, has_accelerator: bool) -> pl.DataFrame:
         finished = pool.until_finished(finished, events).with_columns(
             pl.when(pl.col("duration_ns") >= 0).then("duration_ns").otherwise("event_ns")
         )
-    says_nothing = _name.str.contains(_NOISE) | (pl.col("duration_ns") == 0)
+    says_nothing = _name.str.contains(names.NOISE) | (pl.col("duration_ns") == 0)
     # Step markers become steps, and an eager function's own ops stand for it.
-    is_spare = says_nothing | pl.col("step_num").is_not_null() | (_name == "EagerKernelExecute")
+    is_spare = says_nothing | pl.col("step_num").is_not_null() | (_name == names.EAGER_KERNEL)
     if not has_accelerator:
-        is_plumbing = _name.str.contains(_PLUMBING) & ~_name.str.starts_with("Iterator::")
+        is_plumbing = _name.str.contains(names.PLUMBING) & ~_name.str.starts_with("Iterator::")
         is_spare |= is_plumbing | pl.col("tf_function_call").is_not_null()
     others = events.filter(~(is_xla & (_kind == "op")), ~((_kind == "range") & is_spare))
     ops = pl.concat([others, finished.select(others.columns)])
@@ -84,11 +71,13 @@ def nested(ops: pl.DataFrame) -> pl.Series:
 
 def _eager_ops(events: pl.DataFrame) -> pl.Series:
     """An eager kernel's event has no name. The request around it has."""
-    requests = events.filter(_name.str.starts_with(_EAGER)).with_columns(id=pl.int_range(pl.len()))
+    requests = events.filter(_name.str.starts_with(names.EAGER_REQUEST)).with_columns(
+        id=pl.int_range(pl.len())
+    )
     times = events.select("line_id", time_ns="start_ns")
     found = requests["name"].gather(intervals.enclosing(times, requests, ["line_id"]))
-    op = pl.lit(found).str.strip_prefix(_EAGER)
-    is_kernel = (_name == "EagerKernelExecute") & ~op.str.starts_with("__")
+    op = pl.lit(found).str.strip_prefix(names.EAGER_REQUEST)
+    is_kernel = (_name == names.EAGER_KERNEL) & ~op.str.starts_with("__")
     return events.select(pl.when(is_kernel).then(op)).to_series()
 
 

@@ -2,7 +2,8 @@
 
 import polars as pl
 
-from stepstats.formats import pytorch_memory
+from stepstats.dialects.allocators import device_of_allocator
+from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.xspace.steps import step_at
 from stepstats.trace import intervals, lifetimes, units
 from stepstats.trace.schema import Int, Text
@@ -39,7 +40,7 @@ def to_tables(
         ),
         None,
     )
-    names = {"allocator": pl.col("device"), "device": _device(pl.col("device"))}
+    names = {"allocator": pl.col("device"), "device": device_of_allocator(pl.col("device"))}
     allocations = lifetimes.with_categories(allocations.with_columns(**names), ops)
     allocations = allocations.with_columns(pl.when(pl.col("op_id").is_not_null()).then("category"))
     allocators = allocators.select("baseline_known", **names, step=pl.lit(0, Int))
@@ -80,10 +81,3 @@ def _changes(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
             "which memory figures leave out"
         )
     return events.filter("is_sound", pl.col("delta_bytes") != 0)
-
-
-def _device(allocator: pl.Expr) -> pl.Expr:
-    """GPU_0_bfc is on GPU:0. Others, such as gpu_host_bfc and mklcpu, are on the host."""
-    gpu = allocator.str.extract(r"^(?i:GPU|XLA|gpu_async|GPU_collectivememory)_(\d+)(?:_|$)")
-    tpu = allocator.str.extract(r"^TPU_(\d+)")
-    return pl.coalesce("GPU:" + gpu, "TPU:" + tpu, pl.lit("CPU:0"))

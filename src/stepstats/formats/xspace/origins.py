@@ -7,12 +7,15 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from stepstats.dialects import collectives
+from stepstats.dialects.tensorflow import scopes
+from stepstats.dialects.tensorflow.events import NEXT_BATCH, PIPELINE_THREAD, TENSORFLOW_OP
+from stepstats.dialects.xla import opcodes
+from stepstats.dialects.xla import scopes as jax_scopes
 from stepstats.formats.codecs import wire
-from stepstats.formats.xspace.accelerators import COLLECTIVES
-from stepstats.formats.xspace.host import TENSORFLOW_OP
 from stepstats.messages._schema.hlo_pb2 import HloModule
 from stepstats.messages._schema.xspace_pb2 import XPlane
-from stepstats.trace import intervals, scopes
+from stepstats.trace import intervals
 from stepstats.trace.schema import Flag, Int, Text, is_host
 
 _INSTRUCTIONS = {
@@ -65,7 +68,7 @@ def _described(module: HloModule) -> Iterator[tuple[object, ...]]:
                 scope = "".join(last_named.get(i, "") for i in instruction.called_computation_ids)
             if "/" in scope:
                 last_named[computation.id] = scope
-            if "transpose(" in scope or late.intersection(instruction.operand_ids):
+            if jax_scopes.is_gradient(scope) or late.intersection(instruction.operand_ids):
                 late.add(instruction.id)
             if origin.frame_id:
                 position = frames.positions[frames.frames[origin.frame_id - 1].position_id - 1]
@@ -99,14 +102,16 @@ def placed(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
 
     phase = pl.col("phase")
     # What depends on a gradient, and lies outside the differentiated function, is the update.
-    is_update = pl.col("after_gradient") & (phase == "forward") & ~_scope.str.contains(r"jvp\(")
+    is_update = (
+        pl.col("after_gradient") & (phase == "forward") & ~jax_scopes.is_differentiated(_scope)
+    )
     ops = ops.with_columns(
-        phase=pl.when((_kind == "collective") | (is_xla & _op.str.contains(COLLECTIVES)))
+        phase=pl.when((_kind == "collective") | (is_xla & collectives.is_kernel(_op)))
         .then(pl.lit("communication"))
         # The pipeline's own threads work ahead of the step, and hold nothing up.
-        .when(is_ours & pl.col("lane").str.contains("^tf_data_(iterator_resource|private)"))
+        .when(is_ours & pl.col("lane").str.contains(PIPELINE_THREAD))
         .then(pl.lit("other"))
-        .when(_op.str.starts_with("IteratorGetNext") | (is_xla & _op.str.starts_with("infeed")))
+        .when(_op.str.starts_with(NEXT_BATCH) | (is_xla & opcodes.reads_input(_op)))
         .then(pl.lit("data"))
         .when(is_update)
         .then(pl.lit("optimizer"))
@@ -143,15 +148,11 @@ def _with_instructions(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
 def _scopes(ops: pl.DataFrame) -> pl.DataFrame:
     """The module and phase of each distinct name."""
     names = ops.select(node="scope", op="type").drop_nulls().unique()
-    is_jax = pl.col("node").str.contains("(", literal=True)
+    is_jax = jax_scopes.is_from_jax(pl.col("node"))
     jax = names.filter(is_jax)
     jax = jax.with_columns(
-        module=pl.Series([scopes.jax_module(name) for name in jax["node"]], dtype=Text),
-        phase=pl.when(pl.col("node").str.contains(r"transpose\("))
-        .then(pl.lit("backward"))
-        .when(pl.col("node").str.contains("/optimizer/"))
-        .then(pl.lit("optimizer"))
-        .otherwise(pl.lit("forward")),
+        module=pl.Series([jax_scopes.jax_module(name) for name in jax["node"]], dtype=Text),
+        phase=pl.Series([jax_scopes.jax_phase(name) for name in jax["node"]], dtype=Text),
     )
     found = pl.concat([jax, scopes.with_scopes(names.filter(~is_jax))])
     return found.rename({"node": "scope", "op": "type"})

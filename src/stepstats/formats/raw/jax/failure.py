@@ -3,8 +3,8 @@
 import re
 
 from stepstats.capture.jax.observed import Failure
+from stepstats.dialects.xla.hlo import arrays
 from stepstats.formats.raw.jax.buffers import allocators, home, table
-from stepstats.formats.raw.jax.hlo import arrays
 from stepstats.formats.raw.jax.program import Program
 from stepstats.messages._schema.hlo_pb2 import HloValue
 from stepstats.trace import units

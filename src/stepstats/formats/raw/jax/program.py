@@ -1,20 +1,18 @@
 """What is known of a compiled function before it runs: its instructions and its memory plan."""
 
-import re
 from functools import cached_property
 from typing import NamedTuple
 
 import polars as pl
 
 from stepstats.capture.jax.observed import ProgramFacts
-from stepstats.formats.raw.jax import flops, origins
-from stepstats.formats.raw.jax.hlo import Array, Module, arrays, node_name
+from stepstats.dialects.xla import flops, opcodes, origins, scopes
+from stepstats.dialects.xla.hlo import Array, Module, arrays, node_name
 from stepstats.messages import RunMetadata
 from stepstats.messages._schema.hlo_pb2 import HloAssignment, HloInstruction
 from stepstats.trace.schema import TABLES, Int, Text
 
 COUNTER = "XLA's arguments, outputs and temporaries"
-_PASS_ON = ("bitcast", "while", "copy", "opt-barrier", "add-dependency", "all-reduce-done")
 
 
 class Slice(NamedTuple):
@@ -96,7 +94,7 @@ class Program:
             if i.opcode == "parameter"
         }
         return {
-            index: Argument(block.size, label, _category(label))
+            index: Argument(block.size, label, scopes.argument_category(label))
             for index, block in self.blocks.items()
             if block.is_argument and (label := labels[block.parameter_number])
         }
@@ -114,7 +112,7 @@ class Program:
                 id_, path = operands[path[0]], path[1:]
             elif instruction.opcode == "get-tuple-element":
                 id_, path = operands[0], (instruction.tuple_index, *path)
-            elif instruction.opcode in _PASS_ON:
+            elif instruction.opcode in opcodes.PASS_ON:
                 id_ = operands[0]
             else:
                 return None
@@ -147,10 +145,3 @@ class Program:
 
 def allocator_name(device: str) -> str:
     return f"xla_{device.lower()}"
-
-
-def _category(label: str) -> str:
-    """JAX does not know what an argument is for, so this goes by the usual names."""
-    if re.search(r"(?<![a-z])(opt|optimi[sz]er)(?![a-z])", label):
-        return "optimizer state"
-    return "parameter" if re.search("param|weight", label) else "input"

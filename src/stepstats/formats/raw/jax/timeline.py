@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.dialects import collectives
 from stepstats.formats.raw.jax.program import Program
 from stepstats.formats.xspace import pool
 from stepstats.formats.xspace.planes import Planes
@@ -37,6 +38,8 @@ def to_ops(
     )
     accelerator = pl.col("plane").str.extract(r"^/device:(\w+:\d+)")
     on_cpu = program.devices[0].startswith("CPU")
+    communicates = collectives.is_kernel(pl.col("name")) | collectives.is_kernel(pl.col("hlo_op"))
+    on_accelerator = pl.when(communicates).then(pl.lit("collective")).otherwise(pl.lit("kernel"))
     ops = (
         events.filter(
             pl.col("hlo_op").is_not_null(),
@@ -47,7 +50,7 @@ def to_ops(
         )
         .with_columns(
             device=pl.coalesce(accelerator, pl.format("CPU:{}", "device_ordinal"), pl.lit("CPU:0")),
-            kind=pl.lit("op" if on_cpu else "kernel"),
+            kind=pl.lit("op") if on_cpu else on_accelerator,
         )
         .sort("start_ns", -pl.col("duration_ns"))
         # An earlier call that nobody waited for may still have been running.
@@ -87,7 +90,7 @@ def _around_children(ops: pl.DataFrame) -> pl.DataFrame:
 
 def _with_parents(ops: pl.DataFrame) -> pl.DataFrame:
     """A loop's body moves between threads, so the program says what is nested, not the lanes."""
-    inner = ops.filter(pl.col("callers").list.len() > 0).explode("callers")
+    inner = ops.filter(pl.col("callers").list.len() > 0).explode("callers", empty_as_null=False)
     found = inner.select("id", "device", "start_ns", caller="callers").join_asof(
         ops.select("device", "start_ns", caller="instruction", parent="id"),
         on="start_ns",

@@ -2,7 +2,8 @@
 
 import polars as pl
 
-from stepstats.formats import pytorch_memory, pytorch_ops
+from stepstats.formats.pytorch import memory as pytorch_memory
+from stepstats.formats.pytorch import ops as pytorch_ops
 from stepstats.trace import lifetimes
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import polars as pl
 
 from stepstats.capture.window import Step
+from stepstats.dialects.pytorch.devices import allocator_name
 from stepstats.dialects.tables import interpreted_trace
 from stepstats.errors import StepstatsError
-from stepstats.formats import pytorch_memory, pytorch_ops
 from stepstats.formats.kineto.read import Export
+from stepstats.formats.pytorch import memory as pytorch_memory
+from stepstats.formats.pytorch import ops as pytorch_ops
 from stepstats.formats.raw.pytorch import buffers, compiled, counters, dataflow
 from stepstats.formats.raw.pytorch.observed import Observed
 from stepstats.formats.raw.sidecar import Built, RawWindow
@@ -170,7 +172,7 @@ class _Whole:
         row = reported.with_columns(_renumbered(reported, new_id, "op_id")).tail(1)
         if row.is_empty():
             row = pl.DataFrame([_stated_in(step.error or "", self._stored["accelerator"])])
-        allocator = pytorch_memory.allocator_name(pl.col("device"))
+        allocator = allocator_name(pl.col("device"))
         return row.with_columns(allocator=allocator, message=pl.lit(step.error))
 
     def _previous_end_ns(self, step: Step) -> int | None:

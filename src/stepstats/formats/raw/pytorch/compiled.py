@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from stepstats.dialects.pytorch.ops import compiled_graph, compiled_region
 from stepstats.messages import GraphDef, RunMetadata
 from stepstats.trace import intervals
 
@@ -19,15 +20,13 @@ def function_graphs(
 
     `before` has the source of Dynamo's by region, and `after` that of Inductor's by cache key.
     """
-    region = ops["op"].str.extract(r"^Torch-Compiled Region: (\d+/\d+)")
+    region = ops.select(compiled_region).to_series()
     if region.is_null().all():
         return []
     # A backward graph runs outside its region, but its forward op ran inside.
     region = intervals.inherit(ops["parent"], region)
     region = intervals.inherit(ops["parent"], region.fill_null(region.gather(ops["forward"])))
-    calls = ops.select(
-        region=region, key=pl.col("op").str.extract(r"^## Call CompiledFxGraph (\w+)")
-    ).drop_nulls("region")
+    calls = ops.select(region=region, key=compiled_graph).drop_nulls("region")
     results = []
     for name, keys in (
         calls.group_by("region", maintain_order=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from stepstats.formats import pytorch_memory
+from stepstats.dialects.pytorch.devices import allocator_name
 from stepstats.trace import lifetimes, units
 
 _TOLERANCE = 0.01
@@ -49,7 +49,7 @@ def stand_in(readings: pl.DataFrame, start_ns: int) -> tuple[pl.DataFrame, pl.Da
     silent = f"{device}'s allocator reports no memory events, as under cudaMallocAsync, so "
     if held_bytes is None or peak_bytes is None:
         return pl.DataFrame(), pl.DataFrame(), f"{silent}its memory is not recorded"
-    key = {"device": pl.lit(device), "allocator": pytorch_memory.allocator_name(pl.lit(device))}
+    key = {"device": pl.lit(device), "allocator": allocator_name(pl.lit(device))}
     allocations = pl.DataFrame(
         {
             "bytes": [held_bytes, max(peak_bytes - held_bytes, 0)],

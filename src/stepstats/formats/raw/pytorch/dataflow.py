@@ -6,13 +6,11 @@ on the last writer of each buffer that it reads, through whichever view.
 
 import polars as pl
 
-from stepstats.formats import pytorch_ops
+from stepstats.dialects.pytorch.ops import only_reshapes
+from stepstats.formats.pytorch import ops as pytorch_ops
 from stepstats.formats.raw.pytorch.buffers import located
 from stepstats.trace import dtypes
 from stepstats.trace.schema import end_ns
-
-# In-place by their schema, but they change only how a tensor is viewed.
-_RESHAPES = r"^aten::(as_strided|t|transpose|squeeze|unsqueeze|detach|requires_grad|resize)_$"
 
 
 def to_tables(
@@ -67,7 +65,7 @@ def _uses(ops: pl.DataFrame, inputs: pl.DataFrame, allocations: pl.DataFrame) ->
     inputs = inputs.with_columns(
         node=pytorch_ops.dataflow_nodes(ops).gather(inputs["op_id"]),
         time_ns=user["start_ns"],
-        writes=pl.col("writes") & ~user["op"].str.contains(_RESHAPES),
+        writes=pl.col("writes") & ~user.select(only_reshapes).to_series(),
     ).drop_nulls("node")
     uses = located(inputs, allocations)
     made_here = allocations["node"].gather(uses["allocation"]).eq_missing(uses["node"])

@@ -5,18 +5,14 @@ from collections.abc import Sequence
 import polars as pl
 
 from stepstats.capture.tensorflow.observed import Dispatch
+from stepstats.dialects.tensorflow import scopes
+from stepstats.dialects.tensorflow.dtypes import NAMES
+from stepstats.dialects.tensorflow.flops import with_flops
+from stepstats.dialects.tensorflow.ops import ALIASES, XLA_LAUNCH
 from stepstats.formats.raw.tensorflow import kernels
 from stepstats.formats.raw.tensorflow.program import HELD, Program, valid_name
-from stepstats.formats.runmetadata.dtypes import NAMES
-from stepstats.formats.tensorflow_flops import with_flops
-from stepstats.trace import dtypes, intervals, lifetimes, scopes
+from stepstats.trace import dtypes, intervals, lifetimes
 from stepstats.trace.schema import Int, Text
-
-# Ops whose output is the buffer of their first input.
-_ALIASES = (
-    r"^(Reshape|Squeeze|ExpandDims|Bitcast|ReadVariableOp|(Ref)?Identity|StopGradient"
-    r"|PreventGradient|EnsureShape|CheckNumerics)$"
-)
 
 
 class Dataflow:
@@ -50,7 +46,7 @@ class Dataflow:
         )
         first = edges.filter(pl.col("position") == 0).select(op_id="consumer", viewed="value")
         values = values.join(first, on="op_id", how="left", maintain_order="left")
-        is_alias = values.select(pl.col("op").str.contains(_ALIASES).fill_null(False)).to_series()
+        is_alias = values.select(pl.col("op").str.contains(ALIASES).fill_null(False)).to_series()
         origin = intervals.nearest(values["viewed"], ~is_alias)
         owns = ~is_alias & values["bytes"].is_not_null()
         number = pl.select(pl.when(owns).then(owns.cast(Int).cum_sum() - 1)).to_series()
@@ -260,13 +256,13 @@ def _ops(
     )
     ops = ops.with_columns(
         node=pl.coalesce("node", inner_name),
-        op=pl.when(pl.col("graph_op") == "XlaLaunch").then("graph_op").otherwise("op"),
+        op=pl.when(pl.col("graph_op") == XLA_LAUNCH).then("graph_op").otherwise("op"),
         placement=outer["placement"].fill_null("CPU:0"),
         line=outer["line"],
         device=pl.lit("CPU:0"),
     )
     # One program of XLA's holds every phase.
-    has_scope = ~pl.col("is_xla") & (pl.col("op") != "XlaLaunch")
+    has_scope = ~pl.col("is_xla") & (pl.col("op") != XLA_LAUNCH)
     return scopes.with_scopes(ops.drop("module", "phase")).with_columns(
         module=pl.when(has_scope).then("module"),
         phase=pl.when(has_scope).then("phase"),

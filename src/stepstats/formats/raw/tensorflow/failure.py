@@ -6,8 +6,7 @@ from typing import cast
 
 import polars as pl
 
-from stepstats.formats.runmetadata import dtypes, lanes
-from stepstats.trace import scopes
+from stepstats.dialects.tensorflow import dtypes, lanes, scopes
 from stepstats.trace.dtypes import size_bytes
 from stepstats.trace.making import make_trace
 from stepstats.trace.model import Trace

@@ -8,6 +8,8 @@ import polars as pl
 from stepstats.capture.tensorflow.observed import PROFILE_FILE, FunctionStep, Graph
 from stepstats.capture.window import Step
 from stepstats.dialects.tables import interpreted_trace
+from stepstats.dialects.tensorflow.events import COMPILING
+from stepstats.dialects.tensorflow.ops import XLA_LAUNCH
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.raw.tensorflow import failure, kernels
 from stepstats.formats.raw.tensorflow.dataflow import Dataflow
@@ -64,7 +66,7 @@ class _Profile:
     def __init__(self, window: RawWindow) -> None:
         events = planes.decode((window.folder / PROFILE_FILE).read_bytes())
         self._kernels = kernels.kernels(events)
-        self._compiling = events.events.filter(pl.col("name").str.contains(kernels.COMPILING))
+        self._compiling = events.events.filter(pl.col("name").str.contains(COMPILING))
 
     def kernels(self, step: Step) -> pl.DataFrame:
         return kernels.keep(self._kernels, _began_in(self._kernels, step))
@@ -102,7 +104,7 @@ def _failed_tables(flow: Dataflow, error_text: str) -> Tables:
 def _trace(tables: Tables, observed: FunctionStep, warnings: list[str], complete: bool) -> Trace:
     ops, tensors = tables["ops"], tables["tensors"]
     gaps = []
-    if (ops["op"] == "XlaLaunch").any():
+    if (ops["op"] == XLA_LAUNCH).any():
         gaps.append(
             "XLA's ops have times, but no shapes, modules, FLOPs or memory: record with "
             "jit_compile=False to see those"

@@ -3,12 +3,12 @@
 import polars as pl
 
 from stepstats.capture.tensorflow.observed import MARK
+from stepstats.dialects.tensorflow.events import EAGER_KERNEL, EAGER_REQUEST
+from stepstats.dialects.tensorflow.ops import RECEIVES
+from stepstats.dialects.xla import opcodes
 from stepstats.formats.xspace.planes import Planes
 from stepstats.trace import intervals
 from stepstats.trace.schema import Flag, Int, Text, end_ns
-
-# Events that show XLA's compiler at work.
-COMPILING = r"^(?:XlaCompil|CpuCompiler|HloPass)"
 
 SCHEMA = {
     **dict.fromkeys(["id", "parent", "start_ns", "duration_ns", "end_ns"], Int),
@@ -17,7 +17,6 @@ SCHEMA = {
     "is_sure": Flag,
 }
 
-_EAGER = "EagerLocalExecute: "
 _name = pl.col("name")
 _COLUMNS = ["kernel", "op", "lane", "line_id", "start_ns", "duration_ns", "run", "is_xla"]
 
@@ -48,15 +47,17 @@ def kernels(planes: Planes) -> pl.DataFrame:
     plain = events.filter(is_xla | _name.str.contains(r"^[^:\s]+:[^:\s]+$")).with_columns(
         kernel=_name.str.replace(":.*", ""),
         op=pl.when(is_xla)
-        .then(_name.str.replace(r"(\.\d+|\.clone)+$", ""))
+        .then(opcodes.without_number(_name))
         .otherwise(_name.str.replace(".*:", "")),
         is_xla=is_xla,
     )
     plain = plain.with_columns(run=inside(plain, turns)).select(_COLUMNS)
     # An eager op's kernel has no event of its own, only one for its execution.
-    requests = events.filter(_name.str.starts_with(_EAGER)).with_columns(id=pl.int_range(pl.len()))
-    eager = events.filter(_name == "EagerKernelExecute")
-    op = requests["name"].str.strip_prefix(_EAGER).gather(inside(eager, requests))
+    requests = events.filter(_name.str.starts_with(EAGER_REQUEST)).with_columns(
+        id=pl.int_range(pl.len())
+    )
+    eager = events.filter(_name == EAGER_KERNEL)
+    op = requests["name"].str.strip_prefix(EAGER_REQUEST).gather(inside(eager, requests))
     eager = eager.with_columns(kernel=op, op=op, run=pl.lit(None, Int), is_xla=False)
     is_function = pl.col("op").str.starts_with("__")
     plain = pl.concat([eager.filter(~is_function).select(_COLUMNS), plain])
@@ -69,7 +70,7 @@ def kernels(planes: Planes) -> pl.DataFrame:
         for end in ("Start", "Done")
     )
     waited = (
-        begun.filter(~pl.col("async_op").str.contains(r"^_(Host)?Recv$"))
+        begun.filter(~pl.col("async_op").is_in(RECEIVES))
         .join(done.select(*key, done_ns="start_ns"), on=key)
         .with_columns(kernel="async_name", op="async_op", run="step_id", is_xla=False)
     )

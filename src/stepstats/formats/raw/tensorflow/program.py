@@ -6,18 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from stepstats.capture.tensorflow.observed import Dispatch, Graph, Line, Output, Value
+from stepstats.dialects.tensorflow.ops import PASSES_ON, READ_ONLY_SHAPES, XLA_LAUNCH
 from stepstats.messages import GraphDef
 
 Port = tuple[int, int]  # A node, and one of its outputs.
 
 # The op of a node that stands for a tensor or variable from before the step.
 HELD = "_Held"
-# These nodes only hand an input on, or read its shape. The profiler has no event for most.
-_PASSES_ON = re.compile(
-    r"_Arg|_Retval|(Ref)?(Identity|Switch|Merge|Enter|Exit|NextIteration)|_SwitchN|IdentityN"
-    r"|LoopCond|NoOp|ControlTrigger|Reshape|Squeeze|ExpandDims|StopGradient|PreventGradient"
-    r"|EnsureShape|Bitcast|Cast|ShapeN?|Size|Rank"
-)
 
 
 @dataclass
@@ -59,7 +54,7 @@ class Program:
             self._makers[value.id] = port
 
     def passes_on(self, row: int) -> bool:
-        return bool(_PASSES_ON.fullmatch(self.nodes[row].op))
+        return bool(PASSES_ON.fullmatch(self.nodes[row].op))
 
     def sources(self, consumer: int, ran: set[int]) -> Iterator[tuple[int | None, int, int, int]]:
         """Where a node's inputs can come from, looking through nodes that only pass them on.
@@ -85,7 +80,7 @@ class Program:
                 continue
             carried |= node.op.endswith("NextIteration")
             passed = slot if node.op == "IdentityN" else 0
-            if node.op in ("Shape", "ShapeN", "Size", "Rank"):
+            if node.op in READ_ONLY_SHAPES:
                 position = None
             for index, (before, output) in enumerate(node.inputs):
                 is_data = position is not None and (index == passed or node.op.endswith("Merge"))
@@ -97,7 +92,7 @@ class Program:
     def _add_one(self, call: int, dispatch: Dispatch, inputs: list[Port]) -> list[Port]:
         op = dispatch.name
         if dispatch.is_function:
-            op = "XlaLaunch" if dispatch.is_compiled else "PartitionedCall"
+            op = XLA_LAUNCH if dispatch.is_compiled else "PartitionedCall"
         name = dispatch.scope + re.sub(r"^__inference_|_\d+$", "", dispatch.name)
         devices = [value.device for value in (*dispatch.outputs, *dispatch.inputs)]
         node = Node(self._unique(name), op, call, dispatch.name, _device(*devices))

@@ -5,15 +5,15 @@ JAX gives a name such as 'jit(step)/transpose(jvp(layer2))/mlp/dot_general'.
 
 from typing import NamedTuple
 
-from stepstats.formats.raw.jax import flops
-from stepstats.formats.raw.jax.hlo import Module
+from stepstats.dialects import collectives
+from stepstats.dialects.xla import flops, scopes
+from stepstats.dialects.xla.hlo import Module
 from stepstats.messages._schema.hlo_pb2 import HloInstruction, HloOrigin
-from stepstats.trace import paths, scopes
+from stepstats.trace import paths
 
 NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 _HEAVY = ("reduce", "reduce-window", "scatter", "gather", "sort", "dynamic-update-slice")
 _LAYOUT = ("bitcast", "transpose", "copy", "reshape")
-_COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all")
 
 
 class Origin(NamedTuple):
@@ -103,11 +103,11 @@ def _phases(
     late: set[int] = set()
     for id_, source in sources.items():
         instruction, name = module.instructions[id_], source.op_name
-        if "transpose(" in name or late.intersection(instruction.operand_ids):
+        if scopes.is_gradient(name) or late.intersection(instruction.operand_ids):
             late.add(id_)
-        if instruction.opcode.startswith(_COLLECTIVES):
+        if collectives.is_kernel_name(instruction.opcode):
             phases[id_] = "communication"
-        elif "transpose(" in name:
+        elif scopes.is_gradient(name):
             phases[id_] = "backward"
         elif "/optimizer/" in name or (name and id_ in late and "jvp(" not in name):
             phases[id_] = "optimizer"

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from stepstats.formats.raw.jax.hlo import Module, arrays
+from stepstats.dialects.xla.hlo import Module, arrays
 from stepstats.messages._schema.hlo_pb2 import HloInstruction
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from stepstats.formats.onnx.tensors import TensorType
+from stepstats.dialects.onnx.tensors import TensorType
 
 Types = Sequence[TensorType | None]
 

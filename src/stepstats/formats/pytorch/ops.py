@@ -3,44 +3,15 @@
 import numpy as np
 import polars as pl
 
-from stepstats.formats import pytorch_flops
+from stepstats.dialects.pytorch import flops
+from stepstats.dialects.pytorch import ops as meanings
 from stepstats.trace import intervals
 from stepstats.trace.schema import is_device_work, is_host
-
-BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 
 # A longer scope is cut in the middle. Otherwise files would grow with the square of the depth.
 _MAX_SCOPE_LENGTH = 200
 
-_KINDS = {
-    "cpu_op": "op",
-    "operator": "op",
-    "user_annotation": "range",
-    "runtime": "launch",
-    "driver": "launch",
-    "kernel": "kernel",
-    "mtia_ccp_events": "kernel",
-    "gpu_memcpy": "copy",
-    "memcpy": "copy",
-    "gpu_memset": "memset",
-    "memset": "memset",
-    "cuda_sync": "wait",
-}
-# Ops that only reserve memory. The op around one is what the memory is for.
-_RESERVES = r"^aten::(new_)?(empty|zeros|resize)(_like|_strided|_as_|_)?$"
-_DISPATCHED = r"^\w+::[\w.]+$"
-_COMPILED = r"^(CompiledFunction(Backward)?$|## Call CompiledFxGraph)"
-_IS_NODE = pl.col("op").str.contains(_DISPATCHED) | pl.col("op").str.contains(_COMPILED)
-# What an op's name and kind say about it. These are columns while `to_ops` works.
-_NAME_TRAITS = {
-    "is_node": _IS_NODE,
-    "wraps_backward": pl.col("op").str.starts_with(BACKWARD_PREFIX),
-    "named_backward": pl.col("op").str.contains(r"^\w+Backward\d*$|^torch::autograd::"),
-    "stores_gradient": pl.col("op").str.ends_with("AccumulateGrad"),
-    "communicates": pl.col("op").str.contains(r"^(gloo:|nccl:|c10d::|record_param_comms)"),
-    "loads_data": pl.col("op").str.starts_with("enumerate(DataLoader)"),
-    "optimizes": pl.col("op").str.starts_with("Optimizer."),
-}
+# These and the traits of an op's name are columns while `to_ops` works.
 _KIND_TRAITS = {
     "on_host": is_host,
     "is_device_work": is_device_work,
@@ -49,32 +20,6 @@ _KIND_TRAITS = {
 }
 _PHASES = pl.Enum(["forward", "backward", "optimizer", "data", "communication", "other"])
 _on_host = pl.col("on_host")
-
-
-def kind(category: pl.Expr, name: pl.Expr) -> pl.Expr:
-    """The kind of a Kineto event, from its category in lower case.
-
-    Null for events that are not work, such as memory counters."""
-    # Each vendor has its own: cuda_runtime, xpu_runtime, mtia_runtime.
-    plain = category.str.replace(r"^\w+_(runtime|driver)$", "$1").replace_strict(
-        _KINDS, default=None
-    )
-    on_mtia = category == "mtia_ccp_events"
-    return (
-        pl.when(on_mtia & name.str.starts_with("dma_request"))
-        .then(pl.lit("copy"))
-        .when(on_mtia & name.str.contains("^event_|^(stream|event)?_?wait"))
-        .then(pl.lit("wait"))
-        .when((plain == "launch") & name.str.contains("Synchronize"))
-        .then(pl.lit("sync"))
-        .when((plain == "kernel") & name.str.contains(r"^(void )?[nr]ccl"))
-        .then(pl.lit("collective"))
-        .when(plain.is_in(["op", "range"]) & name.str.starts_with("gloo:"))
-        .then(pl.lit("transfer"))
-        .when((plain == "op") & name.str.contains(r"^(Optimizer\.|enumerate\(DataLoader\))"))
-        .then(pl.lit("range"))
-        .otherwise(plain)
-    )
 
 
 def to_ops(events: pl.DataFrame) -> pl.DataFrame:
@@ -87,7 +32,7 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     `input_shapes`, `input_types` and `input_values` are JSON lists with an entry per argument.
     """
     ops = events.with_columns(id=pl.int_range(pl.len()))
-    ops = ops.hstack(_by_distinct(ops["op"], **_NAME_TRAITS))
+    ops = ops.hstack(_by_distinct(ops["op"], **meanings.TRAITS))
     ops = ops.hstack(_by_distinct(ops["kind"], **_KIND_TRAITS))
     ops = ops.with_columns(parent=_parents(ops))
     # Work on a device is part of the step that launched it, however late it runs.
@@ -102,20 +47,20 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     node = intervals.outermost(ops["parent"], ops["on_host"] & ops["is_node"])
     phase = _phases(ops, backward_root, forward, node)
     ops = ops.with_columns(phase=phase, placement=_placements(ops, node), forward=forward)
-    ops = ops.with_columns(node=_node_names(ops)).drop(*_NAME_TRAITS, *_KIND_TRAITS)
-    return pytorch_flops.with_flops(ops)
+    ops = ops.with_columns(node=_node_names(ops)).drop(*meanings.TRAITS, *_KIND_TRAITS)
+    return flops.with_flops(ops)
 
 
 def allocating_ops(ops: pl.DataFrame, op_id: pl.Series) -> pl.Series:
     """From the innermost op around an allocation to the one that it is for: addmm, not empty."""
-    reserves = _by_distinct(ops["op"], reserves=pl.col("op").str.contains(_RESERVES))[:, 0]
+    reserves = _by_distinct(ops["op"], reserves=meanings.only_reserves)[:, 0]
     wants = ~reserves & (ops["kind"] == "op")
     return intervals.nearest(ops["parent"], wants).gather(op_id).fill_null(op_id)
 
 
 def dataflow_nodes(ops: pl.DataFrame) -> pl.Series:
     """For each op, the outermost dispatcher op or compiled region that it is part of, or null."""
-    is_node = _by_distinct(ops["op"], is_node=_IS_NODE)[:, 0]
+    is_node = _by_distinct(ops["op"], is_node=meanings.is_node)[:, 0]
     return intervals.outermost(ops["parent"], ops.select(is_host)[:, 0] & is_node)
 
 
@@ -281,10 +226,9 @@ def _node_names(ops: pl.DataFrame) -> pl.Series:
     # The length tells the levels of one chain apart. Any names that still collide get a count.
     cut = pl.format("{}_{}_{}", scope.str.head(half), scope.str.len_chars(), scope.str.tail(half))
     scope = pl.when(scope.str.len_chars() > _MAX_SCOPE_LENGTH).then(cut).otherwise(scope)
-    short = pl.col("op").str.replace(BACKWARD_PREFIX, "evaluate_").str.replace("^aten::", "")
     # A hyphen before the count keeps "add" and "add_" apart.
     base = (
-        pl.concat_str(prefix, scope + "/", short.str.slice(0, 80), ignore_nulls=True)
+        pl.concat_str(prefix, scope + "/", meanings.graph_name.str.slice(0, 80), ignore_nulls=True)
         .str.replace_all(r"[^A-Za-z0-9_./]+", "_")
         .str.replace(r"^([_/]|$)", ".$1")
     )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepstats.formats.runmetadata import dtypes
+from stepstats.dialects.tensorflow import dtypes
 from stepstats.messages import GraphDef
 from stepstats.messages._schema.hlo_pb2 import HloInstruction, HloModule, HloShape
 

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.dialects.pytorch.devices import allocator_name
 from stepstats.trace import lifetimes
 
 _PLACE = ["device", "address"]
@@ -12,11 +13,6 @@ HELD_COLUMNS = {
     "category": pl.String(),
     "free_ns": pl.Int64(),
 }
-
-
-def allocator_name(device: pl.Expr) -> pl.Expr:
-    """What PyTorch's users call the device: "cpu" or "cuda:0"."""
-    return device.str.to_lowercase().str.replace("^gpu", "cuda").str.replace("^cpu:0$", "cpu")
 
 
 def to_buffers(

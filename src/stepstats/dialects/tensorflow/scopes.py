@@ -1,0 +1,94 @@
+"""Modules and phases from graph node names, such as 'gradients/conv1/Conv2D_grad/Mul'."""
+
+import polars as pl
+
+from stepstats.dialects import collectives
+
+_OPTIMIZERS = (
+    r"(?i:adam(w|ax)?|nadam|sgd|momentum|rms_?prop|ada(grad|delta|factor)|ftrl|lion|lamb"
+    r"|gradient_?descent|optimizer)(_\d+)?"
+)
+_BACKWARD = r"(gradients|gradient_tape)(_\d+)?"
+# Scopes that the runtime adds around the user's own.
+_WRAPPERS = (
+    r"^(?:(?:ConstantFolding|ArithmeticOptimizer|(?:Stateful)?PartitionedCall(?:_\d+)?|Func)/)+"
+)
+
+
+def _without_prefixes(node: pl.Expr) -> pl.Expr:
+    return node.str.replace(_WRAPPERS, "").str.replace(f"^(.*?/)??{_BACKWARD}/", "")
+
+
+def _scope(name: pl.Expr) -> pl.Expr:
+    """The start of a name that is its module, or for a gradient that of its forward node."""
+    scope = (
+        name.str.replace(r"_grad(_\d+)?/.*$", "")
+        .str.replace(r"/(shape|axis|perm|dim|reduction_indices|[xy])$", "")
+        .str.replace(r"/(Read|Assign(Add|Sub)?)VariableOp(_\d+)?$|(/(replicate|ctrl))?/_\d+$", "")
+        .str.replace(f"^((?:.*/)?{_OPTIMIZERS})/.*$", "$1/")
+    )
+    # A copy between devices is named after its edge, which is no scope.
+    return pl.when(~name.str.contains(r"^edge_\d+_")).then(scope.str.extract(r"^(.+)/[^/]*$"))
+
+
+def phase(node: pl.Expr, op: pl.Expr) -> pl.Expr:
+    return (
+        pl.when(node.str.contains(f"(^|/){_BACKWARD}/"))
+        .then(pl.lit("backward"))
+        .when(node.str.contains(f"(^|/){_OPTIMIZERS}(/|$)"))
+        .then(pl.lit("optimizer"))
+        .when(op.str.contains(r"^(Resource)?(Sparse)?Apply"))
+        .then(pl.lit("optimizer"))
+        .when(op.str.contains(r"^(IteratorGetNext|Iterator::|QueueDequeue)"))
+        .then(pl.lit("data"))
+        .when(op.str.starts_with("RecvTensor") | collectives.is_tensorflow_op(op))
+        .then(pl.lit("communication"))
+        .when(node.str.contains(r"^(_SOURCE|_SINK|_arg_|_retval_|(?i:memcpy|memset))"))
+        .then(pl.lit("other"))
+        .otherwise(pl.lit("forward"))
+    )
+
+
+def with_scopes(ops: pl.DataFrame) -> pl.DataFrame:
+    """Add `module` and `phase`. A module is null at the top level."""
+    # Names differ mostly in their digits, which the rules do not look at. So the rules run once
+    # per pattern, and say which stretch of each name is its module.
+    node, op = pl.col("node"), pl.col("op")
+    digits = dict.fromkeys("123456789", "0")
+    patterns = pl.concat(
+        part.select(pattern=node.str.replace_many(digits).hash() ^ op.hash(1))
+        for part in (ops.select("node", "op").iter_slices(50_000) if len(ops) else [ops])
+    )
+    examples = patterns.with_row_index("row").unique("pattern")
+    rest = _without_prefixes(node)
+    rules = ops.select("node", "op")[examples["row"]].select(
+        examples["pattern"],
+        offset=node.str.len_chars() - rest.str.len_chars(),
+        length=_scope(rest).str.len_chars(),
+        phase=phase(node, op),
+        taped=node.str.contains(r"(^|/)gradient_tape(_\d+)?/"),
+    )
+    found = patterns.join(rules, on="pattern", how="left", maintain_order="left")
+    module = pl.when(found["length"].is_not_null()).then(
+        node.str.slice(found["offset"], found["length"])
+    )
+    ops = ops.with_columns(module=module, phase=found["phase"])
+    if rules["taped"].any():
+        ops = ops.with_columns(module=_without_gradient_scope(ops, found["taped"]))
+    return ops
+
+
+def _without_gradient_scope(scopes: pl.DataFrame, taped: pl.Series) -> pl.Expr:
+    """A tape puts some gradients under their forward op's own name, which is no module."""
+    name = pl.col("module")
+    forward = scopes.filter(phase="forward")["module"]
+    known = level = forward.drop_nulls().unique()
+    while len(level := level.str.extract(r"^(.+)/").drop_nulls().unique()):
+        known = pl.concat([known, level])
+    outer = name.str.extract(r"^(.+)/")
+    is_extra = (
+        pl.lit(taped)
+        & ~name.is_in(known.implode())
+        & outer.is_in(known.implode()).fill_null(forward.has_nulls())
+    )
+    return pl.when(is_extra).then(outer).otherwise(name)

@@ -1,0 +1,22 @@
+"""What XLA's instructions are, from their names in a profile."""
+
+import polars as pl
+
+# Loops, branches and calls. A profile has two spellings of a branch.
+CONTROL_FLOW_EVENTS = ["while", "conditional", "cond", "call"]
+# With no buffer of its own, such an instruction hands on its first operand's.
+PASS_ON = ("bitcast", "while", "copy", "opt-barrier", "add-dependency", "all-reduce-done")
+
+
+def without_number(instruction: pl.Expr) -> pl.Expr:
+    """ "dot" for "dot.12.clone"."""
+    return instruction.str.replace(r"(\.\d+|\.clone)+$", "")
+
+
+def only_starts(opcode: pl.Expr) -> pl.Expr:
+    """Whether this is the first half of an asynchronous op."""
+    return opcode.str.ends_with("-start")
+
+
+def reads_input(opcode: pl.Expr) -> pl.Expr:
+    return opcode.str.starts_with("infeed")

@@ -1,0 +1,1 @@
+"""PyTorch's profiler events as ops and buffers, for its exports and our recordings alike."""
