@@ -46,11 +46,13 @@ else:
         return model(x).sum()
 
 
-times_s, updated_s = [time.perf_counter()], []
+# The made-up jobs never wait, so processor time says the same with less noise from other work.
+now_s = time.perf_counter if work == "distilgpt2" else time.process_time
+times_s, updated_s = [now_s()], []
 optimizer = torch.optim.AdamW(model.parameters())
 # Whoever watches saves only after this, so a step's own time and the saving can be told apart.
-optimizer.register_step_post_hook(lambda *_: updated_s.append(time.perf_counter()))
-times_s.append(time.perf_counter())
+optimizer.register_step_post_hook(lambda *_: updated_s.append(now_s()))
+times_s.append(now_s())
 for number in range(WARM_UP + kept + after):
     loss().backward()
     optimizer.step()
@@ -62,7 +64,7 @@ for number in range(WARM_UP + kept + after):
         profile.stop()
         with tempfile.TemporaryDirectory() as folder:
             profile.export_chrome_trace(f"{folder}/trace.json")
-    times_s.append(time.perf_counter())
+    times_s.append(now_s())
 
 last = WARM_UP + kept - 1
 steps_s = [end - start for start, end in zip(times_s[1:], updated_s, strict=False)]

@@ -2,6 +2,7 @@
 and memory on. Name some of the parts to run only those. Run on a quiet machine."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,9 @@ JOB = Path(__file__).with_name("_recorded_job.py")
 WATCHERS = ("plain", "profiler", "stepstats")
 ROUNDS = 3
 MIB = 2**20
+# By default glibc hands large blocks back to the system, or not, as the heap happens to lie. The
+# page faults that follow swing a step's time by a fifth, whoever watches. These stop that.
+STEADY_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def run(work, watcher, out, *, kept, after=0, flags=()):
@@ -23,7 +27,8 @@ def run(work, watcher, out, *, kept, after=0, flags=()):
     if watcher == "stepstats":
         record = ["record", "--force", "-o", out, "--steps", str(kept), *flags, "--"]
         command = [sys.executable, "-m", "stepstats", *record, *command]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    environment = os.environ | (STEADY_HEAP if work == "distilgpt2" else {})
+    printed = subprocess.check_output(command, stderr=subprocess.DEVNULL, env=environment)
     return json.loads(printed.splitlines()[0])
 
 
@@ -35,7 +40,7 @@ def interleaved(work, out, watchers=WATCHERS, rounds=ROUNDS, **options):
 
 def distilgpt2(out):
     """A job's steps after the window are its own plain ones, which cancels most of the noise."""
-    for watcher, rounds in interleaved("distilgpt2", out, kept=5, after=5).items():
+    for watcher, rounds in interleaved("distilgpt2", out, kept=3, after=3).items():
         ratios = sorted(median(one["kept_s"]) / median(one["after_s"]) for one in rounds)
         print(
             f"  {watcher}: a kept step {median(s for one in rounds for s in one['kept_s']):.2f} s, "
