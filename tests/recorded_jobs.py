@@ -28,6 +28,25 @@ def train(optimizer, batch=None):
     return loss.item().hex()
 """
 TRAINING = MODEL + "optimizer = torch.optim.SGD(model.parameters(), lr=0.01)\n"
+# It prints whether each batch was freed in its turn. The script defines `use`.
+BATCHES_DIE = """
+import weakref
+def batches():
+    while True:
+        batch = torch.ones(4, 16)
+        yield batch
+        del batch
+def main():
+    source, earlier = batches(), None
+    for _ in range(10):
+        batch = next(source)
+        print(earlier is None or earlier() is None)
+        earlier = weakref.ref(batch)
+        use(batch)
+import gc
+gc.disable()
+main()
+"""
 
 
 class Job:

@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import recorded_jobs
 from environments import OLDEST_PYTORCH, PYTORCH_RANGE, interpreter, succeed
 from helpers import ROOT, answer, stepstats_process
+from recorded_jobs import Job
 
 import stepstats
 
@@ -81,6 +83,14 @@ def test_an_exception_ends_the_job_as_it_would_have_and_keeps_its_steps(python, 
     assert watched.returncode == plain.returncode == 1
     assert plain.stderr in watched.stderr
     assert answer("summary", tmp_path / "run")["steps"] == 3
+
+
+def test_no_batch_outlives_its_turn(python, tmp_path):
+    """Tracing makes Python 3.10 copy a function's variables, also those of a generator."""
+    use = "use = lambda batch: train(optimizer, batch)"
+    job = Job(tmp_path, recorded_jobs.TRAINING, use, recorded_jobs.BATCHES_DIE, python=python)
+    assert job.recorded().stdout.split()[:10] == ["True"] * 10
+    assert len(job.steps()) == 5
 
 
 def would_install(python, package):

@@ -64,6 +64,12 @@ def test_the_jobs_own_handler_is_called_and_may_then_die_of_the_signal(tmp_path)
     assert job.steps() == [2, 3]
 
 
+def test_a_handler_that_was_set_from_c_stays_in_place(tmp_path):
+    setup = "import faulthandler, signal\nfaulthandler.register(signal.SIGTERM)\n"
+    job = Job(tmp_path, setup, FOUR_STEPS, "signal.raise_signal(signal.SIGTERM); print('alive')")
+    assert job.unharmed().stdout.startswith("alive")
+
+
 def test_sigterm_still_ends_a_job_that_hangs_outside_python(tmp_path):
     """Locking a mutex twice waits for ever, as a collective does whose peer has died."""
     job = Job(

@@ -5,7 +5,7 @@ import sys
 
 import polars as pl
 import pytest
-from recorded_jobs import MODEL, TRAINING, Job
+from recorded_jobs import BATCHES_DIE, MODEL, TRAINING, Job
 
 import stepstats
 
@@ -136,26 +136,6 @@ def test_an_exception_from_a_signal_handler_reaches_the_job(tmp_path, delay_s):
     recorded = job.unharmed("--skip", "0", "--steps", "3")
     assert "time is up" not in recorded.stderr
     assert job.steps() == [0, 1, 2]
-
-
-BATCHES_DIE = """
-import weakref
-def batches():
-    while True:
-        batch = torch.ones(4, 16)
-        yield batch
-        del batch
-def main():
-    source, earlier = batches(), None
-    for _ in range(10):
-        batch = next(source)
-        print(earlier is None or earlier() is None)
-        earlier = weakref.ref(batch)
-        use(batch)
-import gc
-gc.disable()
-main()
-"""
 
 
 @pytest.mark.parametrize(

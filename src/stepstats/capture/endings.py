@@ -19,8 +19,14 @@ from typing import Any
 from .patches import Patches
 
 _FATAL_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-# How long a fatal signal waits for a main thread that is stuck outside Python.
+# How long a fatal signal waits for a main thread that is stuck outside Python, and then for the
+# steps to be written.
 _GRACE_SECONDS = 5
+_SAVING_SECONDS = 60
+# A signal's handler as the system has it. Python's own record misses those set from C.
+_system_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+    ("PyOS_getsig", ctypes.pythonapi)
+)
 
 
 class Endings:
@@ -57,26 +63,35 @@ class Endings:
             return
         set_handler, get_handler, ours = _signal.signal, _signal.getsignal, self._on_signal
 
+        pythons: set[int] = set()
+
+        def stand_in(number: int) -> Any:
+            previous = set_handler(number, ours)
+            pythons.add(_system_handler(number))
+            return previous
+
+        def is_ours(number: int) -> bool:
+            return get_handler(number) is ours and _system_handler(number) in pythons
+
         def shown(handler: Any) -> Any:
             return _signal.SIG_DFL if handler is ours else handler
 
         def set_or_stand_in(number: int, handler: Any) -> Any:
             is_default = isinstance(handler, int) and handler == _signal.SIG_DFL
             stands_in = self._signals and is_default and number in _FATAL_SIGNALS
-            return shown(set_handler(number, ours if stands_in else handler))
+            return shown(stand_in(number) if stands_in else set_handler(number, handler))
 
         def restore() -> None:
-            for number in _FATAL_SIGNALS:
-                if get_handler(number) is ours:
-                    set_handler(number, _signal.SIG_DFL)
+            for number in filter(is_ours, _FATAL_SIGNALS):
+                set_handler(number, _signal.SIG_DFL)
 
         self._signals.on_undo(restore)
         self._signals.replace(_signal, "signal", set_or_stand_in)
         self._signals.replace(_signal, "getsignal", lambda number: shown(get_handler(number)))
-        self._start_watchdog(lambda number: get_handler(number) is ours)
+        self._start_watchdog(is_ours)
         for number in _FATAL_SIGNALS:
-            if get_handler(number) == _signal.SIG_DFL:
-                set_handler(number, ours)
+            if not _system_handler(number):
+                stand_in(number)
 
     def resume(self) -> None:
         if self._received is not None:
@@ -110,8 +125,9 @@ class Endings:
             while numbers := os.read(reader, 1):
                 if is_ours(numbers[0]):
                     time.sleep(_GRACE_SECONDS)
-                    if self._received is None and is_ours(numbers[0]):
-                        _die_of(numbers[0])
+                    if self._received is not None:
+                        time.sleep(_SAVING_SECONDS)
+                    _die_of(numbers[0])
             os.close(reader)
 
         def stop() -> None:

@@ -3,6 +3,7 @@
 Nothing here starts a device that the job has not, or resets a counter.
 """
 
+import time
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from ..faults import reraise_the_jobs
 from . import internals
 
 _BUILT_IN = ("cuda", "xpu", "mtia", "hpu", "mps")
+# Far longer than the work that a host can queue ahead.
+_QUEUE_SECONDS = 30
 
 
 class Accelerator:
@@ -40,6 +43,17 @@ class Accelerator:
             return allocated["all"]["current"], allocated["all"]["peak"]
         return self._ask("memory_allocated", index), self._ask("max_memory_allocated", index)
 
+    def is_making_progress(self) -> bool:
+        """A collective whose peer has died never ends, and waiting for it would hang the job."""
+        deadline = time.monotonic() + _QUEUE_SECONDS
+        for index in self.indices:
+            stream = self._ask("current_stream", index)
+            while _ask(stream, "query") is False:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.001)
+        return True
+
     def synchronise(self) -> None:
         # With no argument it would wait for the current device alone.
         for index in self.indices:
@@ -54,13 +68,17 @@ class Accelerator:
         }
 
     def _ask(self, function: str, *arguments: Any) -> Any:
-        """None where this kind of device has no such call. A device in trouble raises, and the job
-        finds that out for itself."""
-        try:
-            return getattr(self._module, function)(*arguments)
-        except Exception as error:
-            reraise_the_jobs(error)
-            return None
+        return _ask(self._module, function, *arguments)
+
+
+def _ask(owner: Any, function: str, *arguments: Any) -> Any:
+    """None where this kind of device has no such call. A device in trouble raises, and the job
+    finds that out for itself."""
+    try:
+        return getattr(owner, function)(*arguments)
+    except Exception as error:
+        reraise_the_jobs(error)
+        return None
 
 
 def in_use() -> Accelerator | None:

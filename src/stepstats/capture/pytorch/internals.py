@@ -167,7 +167,7 @@ class Profiler:
         if not (op_type and tensor_type and tree):
             return None
         rows = array("q")
-        add, kind_of = rows.extend, kinds.setdefault
+        add, kind_of = rows.fromlist, kinds.setdefault
         # Only ops have an id, which is the quickest thing to ask an event for.
         pending = list(filter(_EXTERNAL_ID, tree()))
         if from_ns is not None:
@@ -183,7 +183,7 @@ class Profiler:
                 for tensor in value if type(value) is list else (value,):
                     if type(tensor) is tensor_type and (address := tensor.storage_data_ptr):
                         kind = kind_of((tensor.device, tensor.dtype, *tensor.sizes), len(kinds))
-                        add((number, address, position in written, kind))
+                        add([number, address, position in written, kind])
             # What runs inside one of PyTorch's own ops touches only that op's arguments.
             if not name.startswith("aten::"):
                 pending += filter(_EXTERNAL_ID, event.children)

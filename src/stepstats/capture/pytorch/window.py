@@ -94,7 +94,10 @@ class TorchWindow(Window, Listener):
         self._tracer.start()
 
     def run(self, call: Call) -> Any:
-        result = call()
+        try:
+            result = call()
+        finally:
+            self._in_step = False
         consequence = "the shapes of the step's results are not recorded"
         attempt(lambda: self._census.look_at(result), consequence, self.context.warn)
         return result
@@ -158,7 +161,7 @@ class TorchWindow(Window, Listener):
             for one in self._tracer.open_ranges() if was_traced else objects.instances(ranges):
                 internals.close_range(one)
             self._accelerator = devices.in_use()
-            if self._accelerator and self._kernels_of:
+            if self._accelerator and self._kernels_of and self._accelerator.is_making_progress():
                 self._accelerator.synchronise()
             with objects.collector_paused():
                 self._census.modules.refresh()
