@@ -7,10 +7,10 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import stepstats
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.messages import RunMetadata
 from stepstats.trace import intervals
 from stepstats.trace.joining import concat
-from stepstats.trace.making import make_trace
 from stepstats.trace.model import tables_of
 
 seeded = pytest.mark.parametrize("seed", range(8))
@@ -86,7 +86,7 @@ def random_trace(rng, **key):
         {"producer": rng.choice([None, rng.randrange(index)]), "slot": 0, "consumer": index}
         for index in range(1, len(ops))
     ]
-    return make_trace(
+    return interpreted_trace(
         "random",
         ops=pl.DataFrame(ops).with_columns(**key),
         allocations=pl.DataFrame(buffers).with_columns(**key),

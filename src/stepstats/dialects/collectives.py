@@ -1,13 +1,11 @@
 """Which ops are collectives, and the `collectives` table. Every reader asks here."""
 
 import re
-from collections.abc import Callable
-from functools import partial
 
 import polars as pl
 
 from stepstats.trace import dtypes, intervals
-from stepstats.trace.schema import Int, Text, conform
+from stepstats.trace.schema import Text, conform, is_on_accelerator
 
 # An accelerator's kernel is a collective if its name matches one of these. Add a line for another.
 KERNELS = [
@@ -16,7 +14,8 @@ KERNELS = [
     r"^(all-|collective-|reduce-scatter|ragged-all-to-all)",  # XLA's opcodes
 ]
 # PyTorch's ops and ranges around a collective. They say which call a kernel serves.
-_CALLERS = r"^(gloo:|nccl:|c10d::)"
+_BACKEND_RANGES = "^(gloo|nccl):"
+_CALLERS = f"{_BACKEND_RANGES}|^c10d::"
 # The first that matches a name, in lower case and without punctuation, gives the call.
 _CALLS = {
     "reduce_scatter": "reducescatter",
@@ -70,61 +69,68 @@ def call_of(name: pl.Expr) -> pl.Expr:
     return found
 
 
-def table_builder(
-    ops: pl.DataFrame, stated: pl.DataFrame, input_dtypes: pl.Series | None = None
-) -> Callable[[], pl.DataFrame]:
-    """A function that builds `collectives`. It keeps only the few ops that it needs.
-
-    `stated` has what the file says, in the table's columns. A row may be of an op around the
-    collective. `input_dtypes` has a JSON list for each op, to go with its `input_shapes`.
-    """
-    on_host = (_kind == "op") & is_kernel(_op)
-    carries = (_kind == "collective") | (_kind == "transfer") & is_on_gloo_thread(_op) | on_host
-    candidates = _kind.is_in(["collective", "transfer"]) | (pl.col("phase") == "communication")
-    carriers = ops.lazy().filter(candidates).filter(carries).select("id").collect()["id"]
-    if carriers.is_empty():
-        return partial(conform, "collectives")
-    ids = level = carriers
+def enclosing_ops(ops: pl.DataFrame) -> pl.DataFrame:
+    """The ops that carry a collective, marked `carries`, and all ops around them."""
+    # XLA and TensorFlow also run collectives as plain ops on a CPU.
+    on_cpu = (_kind == "op") & ~is_on_accelerator(pl.coalesce("placement", "device"))
+    carries = (
+        (_kind == "collective")
+        | (_kind == "transfer") & is_on_gloo_thread(_op)
+        | on_cpu & is_kernel(_op) & ~is_caller(_op) & call_of(_op).is_not_null()
+    )
+    # Matching names is slow, so only the few ops that can communicate are looked at.
+    may_carry = _kind.is_in(["collective", "transfer"]) | (pl.col("phase") == "communication")
+    candidates = ops.select("id", "op", "kind", "placement", "device", "phase").filter(may_carry)
+    ids = level = carriers = (candidates.filter(carries) if len(candidates) else candidates)["id"]
     while len(level := ops["parent"].gather(level).drop_nulls().unique()):
         ids = pl.concat([ids, level])
     ids = ids.unique().sort()
-    kept = ops.select("id", "parent", "op", "input_shapes")[ids].with_columns(
-        carries=ids.is_in(carriers.implode()),
-        input_dtypes=pl.lit(None, Text) if input_dtypes is None else input_dtypes.gather(ids),
-    )
-    return partial(_table, kept, stated)
+    return ops.select("id", "parent", "op")[ids].with_columns(carries=ids.is_in(carriers.implode()))
 
 
-def _table(ops: pl.DataFrame, stated: pl.DataFrame) -> pl.DataFrame:
-    """`ops` are the collectives and all that encloses them."""
+def to_table(ops: pl.DataFrame, inputs: pl.DataFrame, stated: pl.DataFrame) -> pl.DataFrame:
+    """`ops` is from `enclosing_ops`, and the `op_id` of `inputs` is a row number of it.
+
+    `stated` has what the file says, in the table's columns, of a collective or an op around it.
+    """
+    stated = conform("collectives", stated).drop_nulls("op_id").unique("op_id", keep="first")
     parent = ops["parent"].replace_strict(ops["id"], pl.int_range(len(ops), eager=True))
-    facts = ops.select(op_id="id").join(
-        conform("collectives", stated).unique("op_id", keep="first"),
-        on="op_id",
-        how="left",
-        maintain_order="left",
-    )
     # The innermost op that states anything speaks for the collective.
     speaker = intervals.nearest(parent, ops["id"].is_in(stated["op_id"].implode()))
-    facts = facts.select(pl.exclude("op_id").gather(speaker))
-
-    # A backend's range has the tensor that is sent as its one input.
-    one_shape = pl.col("input_shapes").str.extract(r"^\[(\[[\d, ]+\])\]$")
-    shape = pl.when(_op.str.contains("^(gloo|nccl):")).then(one_shape).str.extract_all(r"\d+")
-    shape = shape.cast(pl.List(Int), strict=False)
-    named = ops.select(
-        called=pl.when(_op.str.contains(_CALLERS)).then(call_of(_op)),
-        shown_elements=dtypes.element_count(shape),
-        shown_bytes=dtypes.size_bytes(shape, pl.col("input_dtypes").str.extract(r'^\["(\w+)"\]$')),
+    facts = (
+        ops["id"]
+        .gather(speaker)
+        .to_frame("op_id")
+        .join(stated, on="op_id", how="left", maintain_order="left")
     )
-    named = pl.DataFrame(intervals.inherit(parent, column) for column in named)
+    shown = _sizes_sent(ops, inputs).with_columns(
+        ops.select(shown_call=pl.when(_op.str.contains(_CALLERS)).then(call_of(_op)))
+    )
+    inherited = [intervals.inherit(parent, column) for column in shown]
     return (
-        pl.concat([ops, facts, named], how="horizontal")
+        ops.hstack([*facts.drop("op_id"), *inherited])
+        .filter("carries")
         .with_columns(
             op_id="id",
-            call=pl.coalesce("call", "called", call_of(_op)),
+            call=pl.coalesce("call", "shown_call", call_of(_op)),
             elements=pl.coalesce("elements", "shown_elements"),
             bytes=pl.coalesce("bytes", "shown_bytes"),
         )
-        .filter("carries")
     )
+
+
+def _sizes_sent(ops: pl.DataFrame, inputs: pl.DataFrame) -> pl.DataFrame:
+    """For each of `ops` whose inputs are the tensors that it sends, their elements and bytes."""
+    op = pl.lit(ops["op"]).gather("op_id")
+    # The second half of an asynchronous op takes the first half's result, and sends nothing.
+    sends = (op.str.contains(_BACKEND_RANGES) | is_kernel(op)) & ~op.str.ends_with("-done")
+    # TensorFlow's further inputs are the group's size and keys.
+    is_data = ~is_tensorflow_op(op) | (pl.col("position") == 0)
+    sizes = {
+        "shown_elements": dtypes.element_count(pl.col("shape")),
+        "shown_bytes": dtypes.size_bytes(pl.col("shape"), pl.col("dtype")),
+    }
+    total = pl.when(pl.col(*sizes).null_count() == 0).then(pl.col(*sizes).sum())
+    sums = inputs.filter(sends, is_data).select("op_id", **sizes).group_by("op_id").agg(total)
+    rows = pl.int_range(len(ops), eager=True).to_frame("op_id")
+    return rows.join(sums, on="op_id", how="left", maintain_order="left").drop("op_id")

@@ -1,4 +1,4 @@
-"""Setting aside events whose times cannot be true. Clocks glitch, and fields go unset."""
+"""Events' times: setting aside those that cannot be true, and finding the step of each."""
 
 import polars as pl
 
@@ -30,3 +30,11 @@ def possible(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
     if dropped := len(events) - len(kept):
         warnings.append(f"set aside {units.count(dropped, 'event')} with impossible times")
     return kept
+
+
+def step_at(times: pl.Series, steps: pl.DataFrame) -> pl.Series:
+    """The last of `steps` that began by each time, or else the first. With no steps it is 0."""
+    if steps.is_empty():
+        return pl.zeros(len(times), pl.Int64, eager=True).alias("step")
+    following = steps["start_ns"].search_sorted(times, side="right").cast(pl.Int64)
+    return steps["step"].gather((following - 1).clip(lower_bound=0))

@@ -10,7 +10,7 @@ from stepstats.dialects.tables import interpreted_trace
 from stepstats.dialects.tensorflow import dtypes, lanes
 from stepstats.dialects.tensorflow import flops as tensorflow_flops
 from stepstats.formats.codecs import json_events
-from stepstats.formats.runmetadata import buffers, executions, labels, records
+from stepstats.formats.runmetadata import buffers, executions, facts, labels, records
 from stepstats.formats.source import Source
 from stepstats.messages import DataType
 from stepstats.trace import units
@@ -83,7 +83,7 @@ def read(source: Source) -> Trace:
     outputs = _outputs(events.filter(ph="O"), spans, ops)
     tables = buffers.to_tables(ops, edges, no_records, outputs)
     ops = tensorflow_flops.with_flops(ops, edges, tables["tensors"], [])
-    return interpreted_trace(FORMAT, warnings, ops=ops, **tables)
+    return interpreted_trace(FORMAT, warnings, ops=ops, **facts.with_facts(tables, ops, devices))
 
 
 def _flat(events: Iterable[_Event]) -> pl.DataFrame:

@@ -51,9 +51,14 @@ def make_trace(format: str, warnings: Iterable[str] = (), **given: Table) -> Tra
     ).unique(ALLOCATOR_KEY, keep="first", maintain_order=True)
     tables["steps"] = _steps(tables, ops, buffers)
 
-    deferred = {name: partial(_built, name, build, counts) for name, build in later.items()}
-    fields: dict[str, Any] = tables | deferred | {"ops": ops, "allocations": buffers}
+    lazy = {name: deferred(name, build, counts) for name, build in later.items()}
+    fields: dict[str, Any] = tables | lazy | {"ops": ops, "allocations": buffers}
     return Trace(format=format, warnings=tuple(dict.fromkeys(warnings)), **fields)
+
+
+def deferred(name: str, build: Callable[[], pl.DataFrame], counts: dict[str, int]) -> Table:
+    """A table that is built and checked on first use. `counts` has the lengths of the others."""
+    return partial(_built, name, build, counts)
 
 
 def _built(name: str, build: Callable[[], pl.DataFrame], counts: dict[str, int]) -> pl.DataFrame:

@@ -102,7 +102,7 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
     },
     "runs": {"rank": Int, "run": Text, "script": Text, "versions": Text, "world_size": Int},
     "devices": {"rank": Int, "device": Text, "name": Text, "memory_bytes": Int, "properties": Text},
-    "inputs": {"op_id": Int, "position": Int, "dtype": Text, "shape": pl.List(Int)},
+    "inputs": {"op_id": Int, "position": Int, "item": Int, "dtype": Text, "shape": pl.List(Int)},
     "collectives": {
         "op_id": Int,
         "call": Text,

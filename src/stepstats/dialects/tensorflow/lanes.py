@@ -18,6 +18,12 @@ class Lane(NamedTuple):
     kind: str | None = None
 
 
+def model(device_name: str) -> str | None:
+    """ "Tesla K80" for "/gpu:0 (Tesla K80)/context#0/stream#1"."""
+    match = re.search(r":\d+ \((.*?)\)", device_name)
+    return match[1] if match else None
+
+
 def parse(device_name: str) -> Lane:
     task, rest = "", device_name
     if match := _TASK.match(device_name):

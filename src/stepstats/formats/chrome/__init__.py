@@ -6,6 +6,7 @@ Ops are the slices. The other tables ride along as metadata events, which viewer
 import io
 import re
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 import polars as pl
@@ -13,10 +14,10 @@ from msgspec import Raw, Struct
 
 from stepstats.dialects.tables import interpreted_trace
 from stepstats.errors import StepstatsError
+from stepstats.formats import packing
 from stepstats.formats.chrome import lanes
 from stepstats.formats.codecs import json_events
 from stepstats.formats.source import Source
-from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace, tables_of
 from stepstats.trace.schema import ALLOCATOR_KEY, STEP_KEY, TABLES, is_host
 
@@ -32,9 +33,11 @@ _IN_SLICE = ("op", "kind", "start_ns", "duration_ns")
 _ARGS = {name: dtype for name, dtype in TABLES["ops"].items() if name not in _IN_SLICE}
 _CARRIED: dict[str, dict[str, pl.DataType]] = {
     **{name: columns for name, columns in TABLES.items() if name != "ops"},
+    "inputs": packing.COLUMNS,
     "warnings": {"text": pl.String()},
 }
-# Columns that the first exports of this version do not have.
+# Tables and columns that the first exports of this version do not have.
+_ADDED_TABLES = {"runs", "devices", "inputs", "collectives", "counters"}
 _ADDED = {"kind", "probe_ns", "previous_end_ns", "needless_growth_bytes", "growth_op"}
 
 
@@ -42,8 +45,10 @@ class _Header(Struct):
     version: int
     # Viewers hold microseconds in doubles, so only times near zero keep their nanoseconds.
     origin_ns: int = 0
-    # Of all tables together. It tells a whole file from one that has lost an event.
+    # Counts of rows, which tell a whole file from one that has lost an event. The added tables
+    # have their own, since the first readers pass over them and would find the sum short.
     rows: int = 0
+    added_rows: int = 0
 
 
 class _Event(Struct, gc=False):
@@ -56,7 +61,7 @@ class _Event(Struct, gc=False):
 
 
 def to_json(trace: Trace) -> bytes:
-    tables = tables_of(trace)
+    tables = tables_of(trace) | {"inputs": packing.packed(trace.inputs)}
     tables["warnings"] = pl.DataFrame({"text": trace.warnings}, _CARRIED["warnings"])
     steps = trace.steps.select(
         *STEP_KEY,
@@ -99,7 +104,7 @@ def to_json(trace: Trace) -> bytes:
         ),
         *(_carried(name, tables[name]) for name in _CARRIED),
     ]
-    header = _Header(VERSION, origin_ns, sum(map(len, tables.values())))
+    header = _Header(VERSION, origin_ns, *_row_counts(tables))
     file = io.BytesIO()
     file.write(b'{"stepstatsExport":%b,' % msgspec.json.encode(header))
     file.write(b'"displayTimeUnit":"ns","traceEvents":[\n')
@@ -109,6 +114,11 @@ def to_json(trace: Trace) -> bytes:
     file.seek(-len(",\n"), io.SEEK_END)
     file.write(b"\n]}\n")
     return file.getvalue()
+
+
+def _row_counts(tables: dict[str, pl.DataFrame]) -> tuple[int, int]:
+    added = sum(len(tables[name]) for name in _ADDED_TABLES)
+    return sum(map(len, tables.values())) - added, added
 
 
 def _micros(time_ns: pl.Expr) -> pl.Expr:
@@ -184,13 +194,11 @@ def _flows(trace: Trace, slices: pl.DataFrame) -> Iterator[pl.LazyFrame]:
 
 def _levels(trace: Trace) -> pl.DataFrame:
     """What each allocator holds at the start of each step and after each change."""
-    changes = lifetimes.levels(trace.allocations)
+    changes = trace.buffers.levels
+    firsts = changes.group_by(ALLOCATOR_KEY).agg(first_ns=pl.col("time_ns").min())
     baselines = (
-        trace.allocations.group_by(ALLOCATOR_KEY, maintain_order=True)
-        .agg(
-            held_bytes=pl.col("bytes").filter(lifetimes.held_before).sum(),
-            first_ns=pl.min_horizontal("alloc_ns", "free_ns").min(),
-        )
+        trace.buffers.baselines.rename({"baseline_bytes": "held_bytes"})
+        .join(firsts, on=ALLOCATOR_KEY, how="left", nulls_equal=True, maintain_order="left")
         .join(trace.steps, on=STEP_KEY, maintain_order="left")
         .with_columns(time_ns=pl.min_horizontal("first_ns", "start_ns"))
         .drop_nulls("time_ns")
@@ -217,8 +225,8 @@ def _carried(table: str, rows: pl.DataFrame) -> pl.LazyFrame:
     """A table as events, each with a list per column."""
     part = (pl.int_range(pl.len()) // _ROWS_PER_EVENT).alias("part")
     parts = rows.with_columns(part).group_by("part", maintain_order=True).agg(pl.all())
-    parts = parts.with_columns(name=pl.lit(_PREFIX + table), pid=1)
-    return _events(parts, "M", "name", "pid", pl.struct(rows.columns).alias("args"))
+    parts = parts.select(name=pl.lit(_PREFIX + table), pid=1, args=pl.struct(rows.columns))
+    return _events(parts, "M", "name", "pid", "args")
 
 
 def recognises(source: Source) -> bool:
@@ -239,19 +247,24 @@ def read(source: Source) -> Trace:
         metadata = [event for event in batch if event.ph == "M"]
         for name, columns in _CARRIED.items():
             own = [event for event in metadata if event.name == _PREFIX + name]
+            if parts[name] and not own:
+                continue
             lists = _args(own, {column: pl.List(dtype) for column, dtype in columns.items()})
             lists = lists.drop(c.name for c in lists if c.name in _ADDED and c.has_nulls())
             parts[name].append(lists.explode(lists.columns, empty_as_null=False))
     tables = {name: pl.concat(rows, how="diagonal", rechunk=True) for name, rows in parts.items()}
     ops = tables["ops"].sort("id")
     # The tables point into each other by row, so a part of them would give wrong answers.
-    if sum(map(len, tables.values())) != header.rows or (
+    if _row_counts(tables) != (header.rows, header.added_rows) or (
         ops.select(pl.col("id").ne_missing(pl.int_range(pl.len())).any()).item()
     ):
         raise source.damaged("some of its events are missing or changed; export it again")
     tables["ops"] = ops.with_columns(pl.col("start_ns") + pl.lit(header.origin_ns, pl.Int64))
     warnings = tables.pop("warnings")["text"].drop_nulls()
-    return interpreted_trace(FORMAT, [*warnings, *batches.warnings], **tables)
+    # Where a file has no inputs, they are derived.
+    inputs = tables.pop("inputs")
+    later = {"inputs": partial(packing.unpacked, inputs)} if len(inputs) else {}
+    return interpreted_trace(FORMAT, [*warnings, *batches.warnings], **tables, **later)
 
 
 def _ops(slices: list[_Event]) -> pl.DataFrame:

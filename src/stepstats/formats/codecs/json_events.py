@@ -74,6 +74,8 @@ class Events(Generic[E]):
         """`mend` is applied to each event of a batch that is not valid JSON."""
         # The text outside the list of events.
         self.metadata = b""
+        # The latest batch as lists in JSON, for a reader that needs more of a rare kind of event.
+        self.batch_json: list[bytes] = []
         self._source, self._mend = source, mend
         self._batch_bytes = batch_bytes or BATCH_BYTES
         self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
@@ -89,6 +91,7 @@ class Events(Generic[E]):
                 text += chunk
                 if len(text) >= (MAX_METADATA_BYTES if self._ended else self._batch_bytes):
                     yield self._take(text, chunks)
+                    self.batch_json = []
             yield self._take_batch(text) + self._take_one_by_one(text, is_last=True)
         except RecursionError as error:
             cause = f"its JSON is nested past the limit of {MAX_DEPTH} levels"
@@ -146,6 +149,7 @@ class Events(Generic[E]):
         except _BAD_JSON:
             return []
         _check_depth(batch, MAX_DEPTH + 1)
+        self.batch_json.append(batch)
         del text[: offset + gaps[-1].end()]
         self._read += len(events)
         return events
@@ -203,8 +207,10 @@ class Events(Generic[E]):
         return None
 
     def _event(self, text: bytes) -> E:
-        event = self._one.decode(self._mend(text))
+        mended = self._mend(text)
+        event = self._one.decode(mended)
         _check_depth(text, MAX_DEPTH)
+        self.batch_json.append(b"[%b]" % mended)
         return event
 
     def _too_long(self, what: str, limit_bytes: int) -> Exception:

@@ -11,11 +11,15 @@ from typing import Any
 
 import polars as pl
 from msgspec import Raw, Struct, field
+from msgspec.json import decode as decode_json
+from msgspec.structs import replace
 
+from stepstats.dialects.pytorch.dtypes import input_dtypes
 from stepstats.formats.codecs import json_events
 from stepstats.formats.source import Source
 
 _ODD_NAME = re.compile(rb'"name": "[^"]*?(?:[\x00-\x1f]|"(?!,\s*")).*?"(?=,\s*"pid")', re.DOTALL)
+STATED_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{.*?"rank"\s*:\s*(\d{1,9})', re.DOTALL)
 _ABSENT = Raw(b"")
 # Each batch is passed over several times, which is quicker while it fits in the CPU's cache.
 _BATCH_BYTES = 256 << 10
@@ -43,6 +47,14 @@ class Arguments(Struct, gc=False):
     reserved_bytes: int | None = field(default=None, name="Total Reserved")
     device_type: int | None = field(default=None, name="Device Type")
     device_id: int | None = field(default=None, name="Device Id")
+    collective: Raw = field(default=_ABSENT, name="Collective name")
+    group: Raw = field(default=_ABSENT, name="Process Group Name")
+    group_ranks: Raw = field(default=_ABSENT, name="Process Group Ranks")
+    group_sequence: Raw = field(default=_ABSENT, name="Seq")
+    elements: Raw = field(default=_ABSENT, name="In msg nelems")
+    dtype: Raw = _ABSENT
+    source_rank: Raw = field(default=_ABSENT, name="Src Rank")
+    target_rank: Raw = field(default=_ABSENT, name="Dst Rank")
 
 
 class Event(Struct, gc=False):
@@ -56,6 +68,16 @@ class Event(Struct, gc=False):
     args: Arguments | None = None
 
 
+class CounterEvent(Struct, gc=False):
+    """Its `args` have a key for each series, so `Arguments` cannot hold them."""
+
+    ph: str
+    name: str = ""
+    pid: int | str = 0
+    ts: Raw = _ABSENT
+    args: Raw = _ABSENT
+
+
 @dataclass
 class Events:
     # Events with a duration: their times and ids, and `call`, a row number of `calls`.
@@ -64,6 +86,10 @@ class Events:
     calls: pl.DataFrame
     # [memory] and [OutOfMemory] events.
     memory: pl.DataFrame
+    # Counter events: `name`, `pid`, `start_ns`, and `args` as JSON.
+    counters: pl.DataFrame
+    # The file's text outside its events.
+    metadata: bytes
     rank: int
     base_ns: int
     warnings: list[str]
@@ -82,6 +108,7 @@ _CALL_COLUMNS = {
     "wait_on_stream": pl.Int64(),
     "wait_on_record": pl.Int64(),
     "inputs": pl.Binary(),
+    "collective": pl.Binary(),
 }
 # Valid JSON cannot hold this byte. Joining on it is far quicker than copying each text.
 _SEPARATOR = b"\0"
@@ -101,19 +128,21 @@ def decode(source: Source, drop_odd_names: bool = False) -> Events:
     batches = json_events.Events(source, Event, _BATCH_BYTES, mend)
     calls: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
     ids, starts, durations, memory, times = [], [], [], [_memory([])], []
+    counters: list[CounterEvent] = []
     for batch in batches:
         spans = [event for event in batch if event.ph == "X"]
         ids.append(_ids(spans, calls))
         if spans:
             starts.append(_SEPARATOR.join([event.ts for event in spans]))
             durations.append(_SEPARATOR.join([event.dur for event in spans]))
-        instants = [e for e in batch if e.ph in "iI" and e.name in ("[memory]", "[OutOfMemory]")]
+        others = [event for event in batch if event.ph in "iIC"]
+        if any(event.ph == "C" for event in others):
+            counters += _counter_events(batches.batch_json)
+        instants = [e for e in others if e.ph != "C" and e.name in ("[memory]", "[OutOfMemory]")]
         if instants:
             memory.append(_memory(instants))
             times.append(_SEPARATOR.join([event.ts for event in instants]))
-    rank = re.search(
-        rb'"distributedInfo"\s*:\s*\{.*?"rank"\s*:\s*(\d{1,9})', batches.metadata, re.DOTALL
-    )
+    rank = STATED_RANK.search(batches.metadata)
     base = re.search(rb'"baseTimeNanoseconds"\s*:\s*(\d{1,19})\b', batches.metadata)
     return Events(
         pl.concat(ids)
@@ -121,6 +150,8 @@ def decode(source: Source, drop_odd_names: bool = False) -> Events:
         .rechunk(),
         _calls(list(calls)),
         pl.concat(memory, rechunk=True).with_columns(_times_ns("start_ns", times), duration_ns=0),
+        _counters(counters),
+        batches.metadata,
         rank=int(rank[1]) if rank else 0,
         base_ns=min(int(base[1]), 2**61) if base else 0,
         warnings=batches.warnings,
@@ -144,6 +175,7 @@ def _ids(events: list[Event], calls: dict[tuple[Any, ...], int]) -> pl.DataFrame
                 a.wait_on_stream,
                 a.wait_on_record,
                 join((a.input_shapes or a.old_input_shapes, a.input_types, a.input_values)),
+                _collective(a) if a.collective else None,
             ]
             for e, a in zip(events, arguments, strict=True)
         ],
@@ -154,6 +186,26 @@ def _ids(events: list[Event], calls: dict[tuple[Any, ...], int]) -> pl.DataFrame
         ],
     }
     return pl.DataFrame([_column(name, values, pl.Int64()) for name, values in numbers.items()])
+
+
+def _collective(a: Arguments) -> bytes:
+    """What an event states of a collective, as a JSON list that `facts.collectives` reads."""
+    peer = a.source_rank or a.target_rank
+    values = (a.collective, a.group, a.group_ranks, a.group_sequence, a.elements, a.dtype, peer)
+    return b"[%b]" % b",".join([value or b"null" for value in values])
+
+
+def _counter_events(lists: list[bytes]) -> list[CounterEvent]:
+    events = (e for text in lists for e in decode_json(text, type=list[CounterEvent], strict=False))
+    # Without a copy, each would keep the text of its whole batch in memory.
+    return [replace(e, ts=e.ts.copy(), args=e.args.copy()) for e in events if e.ph == "C"]
+
+
+def _counters(events: list[CounterEvent]) -> pl.DataFrame:
+    columns = [_column(n, list(map(attrgetter(n), events)), pl.String()) for n in ("name", "pid")]
+    args = _column("args", [bytes(event.args) for event in events], pl.Binary())
+    times = _times_ns("start_ns", [bytes(event.ts) for event in events])
+    return pl.DataFrame([*columns, args, times]).with_columns(duration_ns=0)
 
 
 def _calls(calls: list[tuple[Any, ...]]) -> pl.DataFrame:
@@ -168,7 +220,13 @@ def _calls(calls: list[tuple[Any, ...]]) -> pl.DataFrame:
         )
         for at, name in enumerate(("input_shapes", "input_types", "input_values"))
     )
+    types = rows["input_types"]
+    dtypes = {text: input_dtypes(text) for text in types.drop_nulls().unique()}
     return rows.with_columns(
+        _compact(types.replace_strict(dtypes, default=None, return_dtype=pl.String)).alias(
+            "input_dtypes"
+        ),
+        _compact(rows["collective"].to_frame().cast(pl.String, strict=False).to_series()),
         category=pl.col("cat").str.to_lowercase(),
         device=pl.coalesce("device", "pid"),
         # The same text, however the file was laid out.
@@ -176,6 +234,11 @@ def _calls(calls: list[tuple[Any, ...]]) -> pl.DataFrame:
             {" ": "", "\n": "", "\r": "", "\t": "", ",": ", "}
         ),
     ).drop("cat", "pid", "inputs")
+
+
+def _compact(texts: pl.Series) -> pl.Series:
+    """Every op gets a copy of its call's columns. As an Enum, a text takes a byte or two."""
+    return texts.cast(pl.Enum(texts.drop_nulls().unique()))
 
 
 def _memory(events: list[Event]) -> pl.DataFrame:

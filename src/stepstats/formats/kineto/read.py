@@ -1,6 +1,7 @@
 """Kineto JSON to Trace."""
 
 import re
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -11,17 +12,19 @@ from stepstats.dialects.pytorch import ops as meanings
 from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import clock
 from stepstats.formats.codecs import json_events
-from stepstats.formats.kineto import events, stacks
+from stepstats.formats.kineto import events, facts, stacks
 from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.pytorch import ops as pytorch_ops
-from stepstats.formats.source import Source
+from stepstats.formats.source import Claim, Source
 from stepstats.trace import intervals, lifetimes, units
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import conform, end_ns, is_device_work, is_host
+from stepstats.trace.schema import Int, Text, conform, end_ns, is_device_work, is_host
 from stepstats.trace.steps import back_to_back
+from stepstats.trace.tables import Table
 
 FORMAT = "Kineto"
+FILE_NAMES = ("*.json",)
 
 _SIGNS = re.compile(
     rb'"(schemaVersion|deviceProperties|distributedInfo|baseTimeNanoseconds)"\s*:'
@@ -32,6 +35,7 @@ _TIMES = ["call", "start_ns", "duration_ns"]
 _OP_COLUMNS = [
     *("op", "kind", "device", "lane", "line", "forward_thread"),
     *("input_shapes", "input_types", "input_values", "wait_on_stream", "wait_on_record"),
+    *("input_dtypes", "collective"),
 ]
 _THREAD_LANE = pl.format("thread {}", "tid")
 
@@ -45,15 +49,25 @@ def recognises(source: Source) -> bool:
     return bool(signs - {b"schemaVersion"}) or bool(signs and b'"traceEvents"' in head)
 
 
+def claim(source: Source) -> Claim | None:
+    """PyTorch writes the rank before the events. A tool that rewrites the file may move it."""
+    metadata = source.head.partition(b'"traceEvents"')[0]
+    rank = events.STATED_RANK.search(metadata)
+    return Claim(int(rank[1])) if rank and rank.end() < len(metadata) else None
+
+
 def read(source: Source) -> Trace:
     export = Export(source)
     steps = export.step_markers()
     ops = pytorch_ops.to_ops(stacks.placed(export.take_events(steps), export.take_frames()))
-    tables = {"ops": ops, "steps": steps, "edges": stream_waits(ops)}
+    tables: dict[str, Table] = {"steps": steps, "edges": stream_waits(ops)}
+    memory = None
     if export.has_memory:
-        tables |= _memory_tables(*export.memory_events(ops), ops, steps)
-    tables["ops"] = conform("ops", ops)
-    del ops
+        memory, failures = export.memory_events(ops)
+        tables |= _memory_tables(memory, failures, ops, steps)
+    tables |= export.stated_tables(ops, memory, steps)
+    tables["ops"] = conform("ops", ops).with_columns(ops["input_dtypes"])
+    del ops, memory
     trace = back_to_back(interpreted_trace(FORMAT, export.warnings, **tables))
     return with_key(trace, rank=pl.lit(export.rank))
 
@@ -71,7 +85,9 @@ class Export:
             _on_clock(rows, decoded.base_ns, self.warnings)
             for rows in (decoded.spans, decoded.memory)
         )
-        calls = decoded.calls
+        calls, self._metadata = decoded.calls, decoded.metadata
+        # A counter's bad time changes no figure, and is not worth a warning.
+        self._counters = _on_clock(decoded.counters, decoded.base_ns, [])
         del decoded
         self.has_memory = len(self._memory) > 0
         # Text is worked on once per distinct call, and joins the spans only when they are in order.
@@ -110,6 +126,28 @@ class Export:
     def take_frames(self) -> pl.DataFrame:
         spans, self._frames = self._frames, self._frames.clear()
         return _joined(spans, self._calls.select(stacks.FRAME_COLUMNS))
+
+    def stated_tables(
+        self, ops: pl.DataFrame, memory: pl.DataFrame | None, steps: pl.DataFrame
+    ) -> dict[str, Table]:
+        """`runs`, `devices`, `collectives` and `counters`, each built on first use."""
+        stated = ops.select("collective", op_id="id").drop_nulls()
+        columns = {"device": Text, "time_ns": Int, "reserved_bytes": Int}
+        memory = pl.DataFrame(schema=columns) if memory is None else memory.select(list(columns))
+        # The CPU's allocator reserves nothing, and writes a zero.
+        memory = memory.filter(pl.col("device") != "CPU:0")
+        # An accelerator's events have its index as their process.
+        in_use = self._calls.filter(~is_host)["device"].unique().implode()
+        device = pl.format("{}:{}", pl.lit(self._accelerator), "pid")
+        counters = self._counters.with_columns(
+            device=pl.when(device.is_in(in_use)).then(device).otherwise(pl.lit("CPU:0"))
+        )
+        return {
+            "runs": partial(facts.run, self._metadata),
+            "devices": partial(facts.devices, self._metadata, self._accelerator),
+            "collectives": partial(facts.collectives, stated, self._metadata),
+            "counters": partial(facts.counters, counters, memory, steps),
+        }
 
     def memory_events(self, ops: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """What `pytorch_memory.to_buffers` takes, and the requests that failed."""
@@ -231,9 +269,8 @@ def _memory_tables(
     )
     allocations = allocations.with_columns(lifetimes.with_categories(by_node, ops)["category"])
     if len(steps):
-        allocations, allocators = lifetimes.split_by_step(allocations, allocators, steps)
-        at = steps["start_ns"].search_sorted(failures["time_ns"], side="right").cast(pl.Int64)
-        failures = failures.with_columns(steps["step"].gather((at - 1).clip(lower_bound=0)))
+        allocations, allocators = pytorch_memory.in_steps(allocations, allocators, steps)
+        failures = failures.with_columns(clock.step_at(failures["time_ns"], steps))
     return {"allocations": allocations, "allocators": allocators, "failures": failures}
 
 

@@ -9,7 +9,7 @@ import polars as pl
 from stepstats.dialects.onnx import flops
 from stepstats.dialects.onnx.nodes import is_scaling
 from stepstats.dialects.onnx.tensors import TensorType
-from stepstats.formats.onnx import origins
+from stepstats.formats.onnx import facts, origins
 from stepstats.formats.onnx.dataflow import ALLOCATOR, Dataflow
 from stepstats.formats.onnx.events import Event, Execution, Run, runs_of
 from stepstats.formats.onnx.graph import Graph, Names
@@ -59,6 +59,11 @@ def complete_runs(events: Sequence[Event], context: Context, warnings: list[str]
     runs, strays = runs_of(events, context.origin_ns, context.device_ids)
     if not runs:
         raise ValueError("it has no complete run")
+    if runs[0].is_cut:
+        warnings.append(
+            "the profile ends before its first run does; the ops up to that point are read as "
+            "one step, which may be only part of the run"
+        )
     if strays:
         warnings.append(
             f"{strays} op executions belong to no complete run and are left out; ONNX Runtime "
@@ -93,6 +98,7 @@ def trace_without_graph(runs: Mapping[int, Run], context: Context, warnings: lis
         ops=ops,
         allocators=_allocators(executions, None, step),
         **flow.tables(ops),
+        **facts.to_tables(executions, step),
     )
 
 
@@ -119,6 +125,7 @@ def trace_of_run(
         allocators=_allocators(executions, tables.get("allocations"), ops["step"]),
         failures=conform("failures", failures),
         **tables,
+        **facts.to_tables(executions, ops["step"]),
     )
 
 

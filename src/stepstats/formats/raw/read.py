@@ -6,10 +6,11 @@ from importlib import import_module
 import polars as pl
 
 from stepstats.capture import raw
+from stepstats.formats import runs
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.runmetadata import details, write
 from stepstats.formats.runmetadata import read as runmetadata
-from stepstats.formats.source import Source
+from stepstats.formats.source import Claim, ClaimedStep, Source
 from stepstats.messages import ExecutorOpts
 from stepstats.trace.joining import concat, with_key, with_probe
 from stepstats.trace.model import Trace, changed
@@ -30,6 +31,14 @@ def recognises(source: Source) -> bool:
     return source.head.startswith(f'{{"{raw.VERSION_KEY}":'.encode())
 
 
+def claim(source: Source) -> Claim | None:
+    try:
+        window = RawWindow(source.path)
+    except (KeyError, TypeError):
+        return None
+    return Claim(window.rank, [ClaimedStep(step.number) for step in window.steps])
+
+
 def read(source: Source) -> Trace:
     return concat([runmetadata.from_payload(payload) for payload in payloads(source)])
 
@@ -38,7 +47,8 @@ def payloads(source: Source) -> list[bytes]:
     """Each step, as a binary RunMetadata."""
     try:
         window = RawWindow(source.path)
-        return [to_payload(window, built) for built in build(window)]
+        identity = runs.encode(runs.part_of(window).identity)
+        return [to_payload(window, built) + identity for built in build(window)]
     except (KeyError, IndexError, TypeError, OSError) as error:
         raise source.damaged(f"{type(error).__name__}: {error}") from error
 

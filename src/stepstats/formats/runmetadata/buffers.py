@@ -6,6 +6,7 @@ import polars as pl
 from stepstats.dialects.tensorflow.ops import output_category
 from stepstats.formats.codecs import columns
 from stepstats.trace import lifetimes
+from stepstats.trace.buffers import Buffers
 from stepstats.trace.intervals import as_links
 from stepstats.trace.schema import conform, end_ns
 
@@ -16,6 +17,12 @@ def to_tables(
     """`memory` and `outputs` are as in `Records`, with `op_id` in the place of `record`."""
     memory, outputs = _with_devices(ops, memory, outputs)
     memory = memory.with_columns(pl.col("allocator", "device").cast(pl.String))
+    # An allocator that does not count writes a zero.
+    in_use = memory.filter(pl.col("in_use_bytes") > 0).select(
+        pl.col("allocator", "device").cast(pl.Categorical),
+        "in_use_bytes",
+        time_ns=pl.lit(ops.select(end_ns).to_series()).gather("op_id"),
+    )
     records = columns.flatten(memory.drop("in_use_bytes"), "allocation_records")
     if len(records):
         allocations, allocators = _with_baselines(_paired(records), memory, ops)
@@ -31,6 +38,7 @@ def to_tables(
         "allocators": allocators,
         "tensors": tensors,
         "edges": edges,
+        "counters": in_use,
     }
 
 
@@ -103,7 +111,7 @@ def _with_baselines(
     if samples.is_empty():
         return allocations, conform("allocators")
     growth = pl.col("delta_bytes").cum_sum().over(key)
-    running = lifetimes.events(allocations).select(*key, "time_ns", growth_bytes=growth)
+    running = Buffers.of(allocations).events().select(*key, "time_ns", growth_bytes=growth)
     estimate = pl.col("in_use_bytes") - pl.col("growth_bytes").fill_null(0)
     estimates = (
         samples.with_columns(time_ns=ops.select(end_ns).to_series().gather(samples["op_id"]))

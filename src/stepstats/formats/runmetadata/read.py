@@ -7,15 +7,25 @@ import polars as pl
 from stepstats.dialects.tables import interpreted_trace
 from stepstats.dialects.tensorflow import flops as tensorflow_flops
 from stepstats.formats.codecs import wire
-from stepstats.formats.runmetadata import buffers, details, encodings, executions, records
+from stepstats.formats.runmetadata import (
+    buffers,
+    claims,
+    details,
+    encodings,
+    executions,
+    facts,
+    records,
+)
 from stepstats.formats.source import Source
 from stepstats.messages import GraphDef, RunMetadata
 from stepstats.trace.joining import concat, with_key, with_probe
 from stepstats.trace.model import Trace
 
 FORMAT = "RunMetadata"
+FILE_NAMES = ("*.pb", "*.pbtxt", "*.json", "*.delimited")
 
 recognises = encodings.recognises
+claim = claims.claim
 
 
 def read(source: Source) -> Trace:
@@ -40,6 +50,7 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
     ops = executions.to_ops(decoded.executions, decoded.devices, warnings)
     edges = executions.to_edges(ops, decoded.inputs, _graphs_with(graphs, b"Send", b"Recv", b"^"))
     memory, outputs = (executions.with_op_ids(r, ops) for r in (decoded.memory, decoded.outputs))
+    devices = decoded.devices
     del decoded
     tables = buffers.to_tables(ops, edges, memory, outputs)
     del edges, memory, outputs
@@ -50,7 +61,8 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
     ops = tensorflow_flops.with_flops(
         ops, edges, tables["tensors"], _graphs_with(graphs, b"Einsum")
     )
-    trace = with_probe(interpreted_trace(FORMAT, warnings, ops=ops, **tables), stored.probe_ns)
+    described = facts.with_facts(tables, ops, devices) | stored.recorder_tables()
+    trace = with_probe(interpreted_trace(FORMAT, warnings, ops=ops, **described), stored.probe_ns)
     return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))
 
 

@@ -9,23 +9,25 @@ from collections import defaultdict
 import polars as pl
 
 from stepstats.dialects.pytorch.allocation_stacks import Origin
-from stepstats.formats import clock
+from stepstats.formats import clock, counters
 from stepstats.formats.snapshot import entries
 from stepstats.formats.snapshot.entries import RESERVING, Action, Buffer, Device
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes, units
+from stepstats.trace.buffers import Buffers
 from stepstats.trace.making import make_trace
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import TABLES, conform
 
 FORMAT = "PyTorch memory snapshot"
+FILE_NAMES = ("*.pickle", "*.pkl")
 
 BLOCK_ROUNDING_BYTES = 512
 
 _CATEGORIES = {"setup": "parameter", "forward": "activation", "data": "input"}
 # What a buffer is if it outlasts the phase that made it.
 _LASTING = {"backward": "gradient", "optimizer": "optimizer state"}
-
+_READINGS = {"time_ns": pl.Int64, "reserved_bytes": pl.Int64}
 
 recognises = entries.recognises
 
@@ -33,11 +35,16 @@ recognises = entries.recognises
 def read(source: Source) -> Trace:
     warnings: list[str] = []
     parts: dict[str, list[pl.DataFrame]] = defaultdict(list)
-    for index, device in sorted(entries.decode(source, warnings).items()):
+    devices = entries.decode(source, warnings)
+    for index, device in sorted(devices.items()):
         key = {"allocator": pl.lit(f"cuda:{index}"), "device": pl.lit(f"GPU:{index}")}
         for name, rows in _tables(device, f"GPU:{index}", warnings).items():
             parts[name].append(rows.with_columns(**key))
-    return make_trace(FORMAT, warnings, **{name: pl.concat(rows) for name, rows in parts.items()})
+    tables = {name: pl.concat(rows) for name, rows in parts.items()}
+    # A snapshot has no ops, so its stacks say whether the step trains.
+    if any(a.origin.phase in _LASTING for device in devices.values() for a in device.history):
+        tables["steps"] = pl.DataFrame({"kind": ["train"]})
+    return make_trace(FORMAT, warnings, **tables)
 
 
 def _tables(device: Device, name: str, warnings: list[str]) -> dict[str, pl.DataFrame]:
@@ -66,13 +73,16 @@ def _tables(device: Device, name: str, warnings: list[str]) -> dict[str, pl.Data
     )
     blocks_before = blocks.filter(lifetimes.held_before)["bytes"].sum()
     reserved_bytes = most_reserved_bytes = device.reserved_bytes
-    for action in reversed(history):
+    readings = []
+    for action, time_ns in zip(reversed(history), reversed(times_ns), strict=True):
+        if action.name in RESERVING or action is history[0]:
+            readings.append((time_ns, reserved_bytes))
         reserved_bytes -= RESERVING.get(action.name, 0) * action.size_bytes
         most_reserved_bytes = max(most_reserved_bytes, reserved_bytes)
     allocator = {
         "baseline_known": True,
         "baseline_inferred": bool(disagreements),
-        "counter_peak_bytes": max([blocks_before, *lifetimes.levels(blocks)["held_bytes"]]),
+        "counter_peak_bytes": max([blocks_before, *Buffers.of(blocks).levels["held_bytes"]]),
         "counter": "whole blocks (a lower bound)" if history else "whole blocks",
         "reserved_bytes": most_reserved_bytes,
         "largest_free_bytes": device.largest_free_bytes,
@@ -84,6 +94,7 @@ def _tables(device: Device, name: str, warnings: list[str]) -> dict[str, pl.Data
     ]
     return {
         "allocations": allocations,
+        "counters": counters.reserved(pl.DataFrame(readings, _READINGS, orient="row")),
         "allocators": conform("allocators", pl.DataFrame([allocator])),
         "failures": conform("failures", pl.DataFrame(failures, schema=TABLES["failures"])),
     }

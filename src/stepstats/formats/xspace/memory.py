@@ -1,31 +1,35 @@
 """The allocators' events as buffers with lifetimes."""
 
+from functools import partial
+
 import polars as pl
 
 from stepstats.dialects.allocators import device_of_allocator
+from stepstats.formats.clock import step_at
 from stepstats.formats.pytorch import memory as pytorch_memory
-from stepstats.formats.xspace.steps import step_at
+from stepstats.formats.xspace import facts
 from stepstats.trace import intervals, lifetimes, units
 from stepstats.trace.schema import Int, Text
+from stepstats.trace.tables import Table
 
 STATS = {
     "allocator_name": Text,
     **dict.fromkeys(["index_on_host", "addr", "allocation_bytes", "requested_bytes"], Int),
-    **dict.fromkeys(["bytes_allocated", "bytes_reserved"], Int),
+    **dict.fromkeys(["bytes_allocated", *facts.COUNTERS], Int),
 }
 _counter = pl.col("bytes_allocated")
 
 
 def to_tables(
     events: pl.DataFrame, ops: pl.DataFrame, steps: pl.DataFrame, warnings: list[str]
-) -> dict[str, pl.DataFrame]:
+) -> dict[str, Table]:
     events = _changes(events, warnings)
     if events.is_empty():
         return {}
     makers = ops.filter(kind="op")
     events = events.with_columns(
         op_id=intervals.enclosing(events, makers, ["line_id"]),
-        step=step_at(events["time_ns"], steps) if len(steps) else pl.lit(0, Int),
+        step=step_at(events["time_ns"], steps),
     )
     # Addresses are paired within each "device", which here must be the allocator.
     allocations, allocators = pytorch_memory.to_buffers(
@@ -45,7 +49,7 @@ def to_tables(
     allocations = allocations.with_columns(pl.when(pl.col("op_id").is_not_null()).then("category"))
     allocators = allocators.select("baseline_known", **names, step=pl.lit(0, Int))
     if len(steps):
-        allocations, allocators = lifetimes.split_by_step(allocations, allocators, steps)
+        allocations, allocators = pytorch_memory.in_steps(allocations, allocators, steps)
     level = pl.max_horizontal(_counter, _counter - pl.col("delta_bytes"))
     counters = events.group_by("allocator", "step").agg(
         counter_peak_bytes=level.max(), counter=pl.lit("the allocator")
@@ -53,7 +57,12 @@ def to_tables(
     allocators = allocators.join(
         counters, on=["allocator", "step"], how="left", maintain_order="left"
     )
-    return {"allocations": allocations, "allocators": allocators}
+    readings = events.select("allocator", "time_ns", *facts.COUNTERS)
+    return {
+        "allocations": allocations,
+        "allocators": allocators,
+        "counters": partial(facts.counters, readings, steps),
+    }
 
 
 def _changes(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -9,7 +10,7 @@ import polars as pl
 from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import clock
 from stepstats.formats.source import Source
-from stepstats.formats.xspace import accelerators, host, memory, origins, planes, steps
+from stepstats.formats.xspace import accelerators, facts, host, memory, origins, planes, steps
 from stepstats.trace import intervals
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
@@ -17,6 +18,7 @@ from stepstats.trace.schema import Int, Text
 from stepstats.trace.steps import back_to_back
 
 FORMAT = "XSpace"
+FILE_NAMES = ("*.xplane.pb",)
 
 # The first plane: its length, its id unless that is zero, and the start of its name.
 _NUMBER = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
@@ -43,6 +45,7 @@ def read(source: Source) -> Trace:
     decoded = planes.decode(payload)
     warnings = [f"the profiler reported: {' '.join(text.split())}" for text in decoded.warnings]
     events = clock.possible(_events(decoded), warnings)
+    devices = partial(facts.devices, decoded.plane_stats)
     del decoded
 
     work = accelerators.to_ops(events, warnings)
@@ -50,7 +53,7 @@ def read(source: Source) -> Trace:
     ops = origins.placed(ops, origins.instructions(payload, warnings))
     bounds, ops = steps.split(events, ops, warnings)
     tables = memory.to_tables(events, ops, bounds, warnings)
-    trace = interpreted_trace(FORMAT, warnings, ops=ops, steps=bounds, **tables)
+    trace = interpreted_trace(FORMAT, warnings, ops=ops, steps=bounds, devices=devices, **tables)
     return with_key(back_to_back(trace), rank=pl.lit(_rank(source.path)))
 
 

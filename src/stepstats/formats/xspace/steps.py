@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.formats.clock import step_at
 from stepstats.formats.xspace.accelerators import device_of
 from stepstats.trace import intervals
 from stepstats.trace.schema import Int, end_ns, is_host
@@ -46,11 +47,6 @@ def split(
         .sort("start_ns", "step")
     )
     return bounds, ops.with_columns(_step.fill_null(step_at(ops["start_ns"], bounds)))
-
-
-def step_at(times: pl.Series, bounds: pl.DataFrame) -> pl.Series:
-    following = bounds["start_ns"].search_sorted(times, side="right").cast(Int)
-    return bounds["step"].gather((following - 1).clip(lower_bound=0))
 
 
 def _marks(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:

@@ -309,11 +309,13 @@ class Details(_message.Message):
         END_NS_FIELD_NUMBER: _builtins.int
         PROBE_NS_FIELD_NUMBER: _builtins.int
         PREVIOUS_END_NS_FIELD_NUMBER: _builtins.int
+        KIND_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         start_ns: _builtins.int
         end_ns: _builtins.int
         probe_ns: _builtins.int
         previous_end_ns: _builtins.int
+        kind: _builtins.str
         def __init__(
             self,
             *,
@@ -322,13 +324,16 @@ class Details(_message.Message):
             end_ns: _builtins.int | None = ...,
             probe_ns: _builtins.int | None = ...,
             previous_end_ns: _builtins.int | None = ...,
+            kind: _builtins.str | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_kind", b"_kind", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "kind", b"kind", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns", "step", b"step"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_kind", b"_kind", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "kind", b"kind", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns", "step", b"step"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__end_ns: _TypeAlias = _typing.Literal["end_ns"]  # noqa: Y015
         _WhichOneofArgType__end_ns: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns"]  # noqa: Y015
+        _WhichOneofReturnType__kind: _TypeAlias = _typing.Literal["kind"]  # noqa: Y015
+        _WhichOneofArgType__kind: _TypeAlias = _typing.Literal["_kind", b"_kind"]  # noqa: Y015
         _WhichOneofReturnType__previous_end_ns: _TypeAlias = _typing.Literal["previous_end_ns"]  # noqa: Y015
         _WhichOneofArgType__previous_end_ns: _TypeAlias = _typing.Literal["_previous_end_ns", b"_previous_end_ns"]  # noqa: Y015
         _WhichOneofReturnType__probe_ns: _TypeAlias = _typing.Literal["probe_ns"]  # noqa: Y015
@@ -337,6 +342,8 @@ class Details(_message.Message):
         _WhichOneofArgType__start_ns: _TypeAlias = _typing.Literal["_start_ns", b"_start_ns"]  # noqa: Y015
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__end_ns) -> _WhichOneofReturnType__end_ns | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__kind) -> _WhichOneofReturnType__kind | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__previous_end_ns) -> _WhichOneofReturnType__previous_end_ns | None: ...
         @_typing.overload
@@ -476,6 +483,224 @@ class Details(_message.Message):
         def WhichOneof(self, oneof_group: _WhichOneofArgType__time_ns) -> _WhichOneofReturnType__time_ns | None: ...
 
     @_typing.final
+    class RunRow(_message.Message):
+        """A row of `runs`. A recording has a `Run` instead, which says more."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        RUN_FIELD_NUMBER: _builtins.int
+        SCRIPT_FIELD_NUMBER: _builtins.int
+        VERSIONS_FIELD_NUMBER: _builtins.int
+        WORLD_SIZE_FIELD_NUMBER: _builtins.int
+        run: _builtins.str
+        script: _builtins.str
+        versions: _builtins.str
+        world_size: _builtins.int
+        def __init__(
+            self,
+            *,
+            run: _builtins.str | None = ...,
+            script: _builtins.str | None = ...,
+            versions: _builtins.str | None = ...,
+            world_size: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "_script", b"_script", "_versions", b"_versions", "_world_size", b"_world_size", "run", b"run", "script", b"script", "versions", b"versions", "world_size", b"world_size"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "_script", b"_script", "_versions", b"_versions", "_world_size", b"_world_size", "run", b"run", "script", b"script", "versions", b"versions", "world_size", b"world_size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__run: _TypeAlias = _typing.Literal["run"]  # noqa: Y015
+        _WhichOneofArgType__run: _TypeAlias = _typing.Literal["_run", b"_run"]  # noqa: Y015
+        _WhichOneofReturnType__script: _TypeAlias = _typing.Literal["script"]  # noqa: Y015
+        _WhichOneofArgType__script: _TypeAlias = _typing.Literal["_script", b"_script"]  # noqa: Y015
+        _WhichOneofReturnType__versions: _TypeAlias = _typing.Literal["versions"]  # noqa: Y015
+        _WhichOneofArgType__versions: _TypeAlias = _typing.Literal["_versions", b"_versions"]  # noqa: Y015
+        _WhichOneofReturnType__world_size: _TypeAlias = _typing.Literal["world_size"]  # noqa: Y015
+        _WhichOneofArgType__world_size: _TypeAlias = _typing.Literal["_world_size", b"_world_size"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__run) -> _WhichOneofReturnType__run | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__script) -> _WhichOneofReturnType__script | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__versions) -> _WhichOneofReturnType__versions | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__world_size) -> _WhichOneofReturnType__world_size | None: ...
+
+    @_typing.final
+    class Device(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DEVICE_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+        PROPERTIES_FIELD_NUMBER: _builtins.int
+        device: _builtins.str
+        name: _builtins.str
+        memory_bytes: _builtins.int
+        properties: _builtins.str
+        def __init__(
+            self,
+            *,
+            device: _builtins.str = ...,
+            name: _builtins.str | None = ...,
+            memory_bytes: _builtins.int | None = ...,
+            properties: _builtins.str | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_name", b"_name", "_properties", b"_properties", "memory_bytes", b"memory_bytes", "name", b"name", "properties", b"properties"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_name", b"_name", "_properties", b"_properties", "device", b"device", "memory_bytes", b"memory_bytes", "name", b"name", "properties", b"properties"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+        _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
+        _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
+        _WhichOneofReturnType__properties: _TypeAlias = _typing.Literal["properties"]  # noqa: Y015
+        _WhichOneofArgType__properties: _TypeAlias = _typing.Literal["_properties", b"_properties"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__name) -> _WhichOneofReturnType__name | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__properties) -> _WhichOneofReturnType__properties | None: ...
+
+    @_typing.final
+    class Input(_message.Message):
+        """Ops repeat their inputs, so one of these stands for a row of each op that has it."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        OP_ID_FIELD_NUMBER: _builtins.int
+        POSITION_FIELD_NUMBER: _builtins.int
+        DTYPE_FIELD_NUMBER: _builtins.int
+        SHAPE_FIELD_NUMBER: _builtins.int
+        SHAPE_UNKNOWN_FIELD_NUMBER: _builtins.int
+        ITEM_FIELD_NUMBER: _builtins.int
+        position: _builtins.int
+        dtype: _builtins.str
+        shape_unknown: _builtins.bool
+        item: _builtins.int
+        @_builtins.property
+        def op_id(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            op_id: _abc.Iterable[_builtins.int] | None = ...,
+            position: _builtins.int = ...,
+            dtype: _builtins.str | None = ...,
+            shape: _abc.Iterable[_builtins.int] | None = ...,
+            shape_unknown: _builtins.bool = ...,
+            item: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_dtype", b"_dtype", "_item", b"_item", "dtype", b"dtype", "item", b"item"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_dtype", b"_dtype", "_item", b"_item", "dtype", b"dtype", "item", b"item", "op_id", b"op_id", "position", b"position", "shape", b"shape", "shape_unknown", b"shape_unknown"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__dtype: _TypeAlias = _typing.Literal["dtype"]  # noqa: Y015
+        _WhichOneofArgType__dtype: _TypeAlias = _typing.Literal["_dtype", b"_dtype"]  # noqa: Y015
+        _WhichOneofReturnType__item: _TypeAlias = _typing.Literal["item"]  # noqa: Y015
+        _WhichOneofArgType__item: _TypeAlias = _typing.Literal["_item", b"_item"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__dtype) -> _WhichOneofReturnType__dtype | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__item) -> _WhichOneofReturnType__item | None: ...
+
+    @_typing.final
+    class Collective(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        OP_ID_FIELD_NUMBER: _builtins.int
+        CALL_FIELD_NUMBER: _builtins.int
+        GROUP_FIELD_NUMBER: _builtins.int
+        RANKS_FIELD_NUMBER: _builtins.int
+        SEQUENCE_FIELD_NUMBER: _builtins.int
+        ELEMENTS_FIELD_NUMBER: _builtins.int
+        BYTES_FIELD_NUMBER: _builtins.int
+        PEER_FIELD_NUMBER: _builtins.int
+        op_id: _builtins.int
+        call: _builtins.str
+        group: _builtins.str
+        sequence: _builtins.int
+        elements: _builtins.int
+        bytes: _builtins.int
+        peer: _builtins.int
+        @_builtins.property
+        def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Empty if they are unknown."""
+
+        def __init__(
+            self,
+            *,
+            op_id: _builtins.int = ...,
+            call: _builtins.str | None = ...,
+            group: _builtins.str | None = ...,
+            ranks: _abc.Iterable[_builtins.int] | None = ...,
+            sequence: _builtins.int | None = ...,
+            elements: _builtins.int | None = ...,
+            bytes: _builtins.int | None = ...,
+            peer: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes", b"_bytes", "_call", b"_call", "_elements", b"_elements", "_group", b"_group", "_peer", b"_peer", "_sequence", b"_sequence", "bytes", b"bytes", "call", b"call", "elements", b"elements", "group", b"group", "peer", b"peer", "sequence", b"sequence"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes", b"_bytes", "_call", b"_call", "_elements", b"_elements", "_group", b"_group", "_peer", b"_peer", "_sequence", b"_sequence", "bytes", b"bytes", "call", b"call", "elements", b"elements", "group", b"group", "op_id", b"op_id", "peer", b"peer", "ranks", b"ranks", "sequence", b"sequence"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__bytes: _TypeAlias = _typing.Literal["bytes"]  # noqa: Y015
+        _WhichOneofArgType__bytes: _TypeAlias = _typing.Literal["_bytes", b"_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__call: _TypeAlias = _typing.Literal["call"]  # noqa: Y015
+        _WhichOneofArgType__call: _TypeAlias = _typing.Literal["_call", b"_call"]  # noqa: Y015
+        _WhichOneofReturnType__elements: _TypeAlias = _typing.Literal["elements"]  # noqa: Y015
+        _WhichOneofArgType__elements: _TypeAlias = _typing.Literal["_elements", b"_elements"]  # noqa: Y015
+        _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
+        _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
+        _WhichOneofReturnType__peer: _TypeAlias = _typing.Literal["peer"]  # noqa: Y015
+        _WhichOneofArgType__peer: _TypeAlias = _typing.Literal["_peer", b"_peer"]  # noqa: Y015
+        _WhichOneofReturnType__sequence: _TypeAlias = _typing.Literal["sequence"]  # noqa: Y015
+        _WhichOneofArgType__sequence: _TypeAlias = _typing.Literal["_sequence", b"_sequence"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__bytes) -> _WhichOneofReturnType__bytes | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__call) -> _WhichOneofReturnType__call | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__elements) -> _WhichOneofReturnType__elements | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__group) -> _WhichOneofReturnType__group | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__peer) -> _WhichOneofReturnType__peer | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__sequence) -> _WhichOneofReturnType__sequence | None: ...
+
+    @_typing.final
+    class Counter(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STEP_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        DEVICE_FIELD_NUMBER: _builtins.int
+        TIME_NS_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        step: _builtins.int
+        name: _builtins.str
+        device: _builtins.str
+        time_ns: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            step: _builtins.int = ...,
+            name: _builtins.str = ...,
+            device: _builtins.str | None = ...,
+            time_ns: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "device", b"device"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "device", b"device", "name", b"name", "step", b"step", "time_ns", b"time_ns", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
+        _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
+
+    @_typing.final
     class LongName(_message.Message):
         """A long `module`, `gap_module` or `label`. Rows hold its abbreviation in its place."""
 
@@ -506,36 +731,6 @@ class Details(_message.Message):
         """The process that recorded the file. It holds no arguments and no environment variables."""
 
         DESCRIPTOR: _descriptor.Descriptor
-
-        @_typing.final
-        class Device(_message.Message):
-            DESCRIPTOR: _descriptor.Descriptor
-
-            DEVICE_FIELD_NUMBER: _builtins.int
-            NAME_FIELD_NUMBER: _builtins.int
-            MEMORY_BYTES_FIELD_NUMBER: _builtins.int
-            device: _builtins.str
-            name: _builtins.str
-            memory_bytes: _builtins.int
-            def __init__(
-                self,
-                *,
-                device: _builtins.str = ...,
-                name: _builtins.str | None = ...,
-                memory_bytes: _builtins.int | None = ...,
-            ) -> None: ...
-            _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_name", b"_name", "memory_bytes", b"memory_bytes", "name", b"name"]  # noqa: Y015
-            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-            _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_name", b"_name", "device", b"device", "memory_bytes", b"memory_bytes", "name", b"name"]  # noqa: Y015
-            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-            _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
-            _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
-            _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
-            _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
-            @_typing.overload
-            def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
-            @_typing.overload
-            def WhichOneof(self, oneof_group: _WhichOneofArgType__name) -> _WhichOneofReturnType__name | None: ...
 
         @_typing.final
         class VersionsEntry(_message.Message):
@@ -583,7 +778,7 @@ class Details(_message.Message):
         @_builtins.property
         def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
         @_builtins.property
-        def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Run.Device]: ...
+        def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Device]: ...
         def __init__(
             self,
             *,
@@ -595,7 +790,7 @@ class Details(_message.Message):
             unit: _builtins.str = ...,
             world_size: _builtins.int = ...,
             versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-            devices: _abc.Iterable[Global___Details.Run.Device] | None = ...,
+            devices: _abc.Iterable[Global___Details.Device] | None = ...,
             launch: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -617,6 +812,11 @@ class Details(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
     LONG_NAMES_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    COLLECTIVES_FIELD_NUMBER: _builtins.int
+    COUNTERS_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     rank: _builtins.int
     has_tables: _builtins.bool
@@ -643,6 +843,16 @@ class Details(_message.Message):
 
     @_builtins.property
     def long_names(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.LongName]: ...
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.RunRow]: ...
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Device]: ...
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Input]: ...
+    @_builtins.property
+    def collectives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Collective]: ...
+    @_builtins.property
+    def counters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Counter]: ...
     def __init__(
         self,
         *,
@@ -659,10 +869,15 @@ class Details(_message.Message):
         failures: _abc.Iterable[Global___Details.Failure] | None = ...,
         run: Global___Details.Run | None = ...,
         long_names: _abc.Iterable[Global___Details.LongName] | None = ...,
+        runs: _abc.Iterable[Global___Details.RunRow] | None = ...,
+        devices: _abc.Iterable[Global___Details.Device] | None = ...,
+        inputs: _abc.Iterable[Global___Details.Input] | None = ...,
+        collectives: _abc.Iterable[Global___Details.Collective] | None = ...,
+        counters: _abc.Iterable[Global___Details.Counter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "allocators", b"allocators", "edges", b"edges", "failures", b"failures", "format_version", b"format_version", "has_tables", b"has_tables", "long_names", b"long_names", "ops", b"ops", "rank", b"rank", "run", b"run", "steps", b"steps", "tensors", b"tensors", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "allocators", b"allocators", "collectives", b"collectives", "counters", b"counters", "devices", b"devices", "edges", b"edges", "failures", b"failures", "format_version", b"format_version", "has_tables", b"has_tables", "inputs", b"inputs", "long_names", b"long_names", "ops", b"ops", "rank", b"rank", "run", b"run", "runs", b"runs", "steps", b"steps", "tensors", b"tensors", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

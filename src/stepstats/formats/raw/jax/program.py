@@ -1,5 +1,6 @@
 """What is known of a compiled function before it runs: its instructions and its memory plan."""
 
+import json
 from functools import cached_property
 from typing import NamedTuple
 
@@ -134,11 +135,12 @@ class Program:
                     "node": node_name(instruction.name),
                     **self.origins[instruction.id]._asdict(),
                     "input_shapes": str([array.shape for array in inputs]),
+                    "input_dtypes": json.dumps([array.dtype for array in inputs]),
                     "flops": count,
                     "moved_bytes": count and moved,
                 }
             )
-        keys = {"instruction": Int, "hlo_op": Text, "callers": pl.List(Int)}
+        keys = {"instruction": Int, "hlo_op": Text, "callers": pl.List(Int), "input_dtypes": Text}
         types = {**TABLES["ops"], **keys}
         return pl.DataFrame(rows, schema={name: types[name] for name in rows[0]})
 

@@ -21,6 +21,7 @@ from stepstats.formats.source import Source
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import Int, end_ns, is_host, is_work
+from stepstats.trace.tables import built
 
 # Of ops that ran between two steps, or in one that raised.
 _NO_STEP = -1
@@ -63,6 +64,7 @@ class _Whole:
             ops, self._memory, observed.held(), observed.sightings, observed.parameters
         )
         self._inputs = observed.inputs()
+        self._stated = self._stated_tables(export)
         self._warnings = export.warnings + [_PREFETCHED] * self._stored["loader_got_ahead"]
         self._warnings += [_NO_DATAFLOW] * (self._inputs is None)
 
@@ -77,6 +79,12 @@ class _Whole:
         warnings = self._warnings + [_UNTRACED] * (step.number in self._stored["untraced_steps"])
         tables = self._memory_of(step, new_id, warnings)
         tables |= self._dataflow_of(step, ops, tables["allocations"])
+        stated, readings = self._stated["collectives"], self._stated["counters"]
+        tables |= {
+            "devices": self._stated["devices"],
+            "collectives": stated.with_columns(_renumbered(stated, new_id, "op_id")),
+            "counters": readings.filter(step=step.number).with_columns(step=0),
+        }
         if step.error:
             tables["failures"] = self._failure_of(step, new_id)
         bounds = {"start_ns": step.start_ns, "end_ns": _end_ns(step)}
@@ -84,6 +92,13 @@ class _Whole:
         return self._with_graphs(
             step, interpreted_trace("", warnings, steps=steps, ops=ops, **tables), ops
         )
+
+    def _stated_tables(self, export: Export) -> dict[str, pl.DataFrame]:
+        tables = export.stated_tables(self._ops, self._memory, _bounds(self._window.watched))
+        stated = {name: built(tables[name]) for name in ("devices", "collectives", "counters")}
+        # The export describes every device of the machine, and each step's file would repeat them.
+        used = [device["device"] for device in self._window.run["devices"]]
+        return stated | {"devices": stated["devices"].filter(pl.col("device").is_in(used))}
 
     def _placed_in_source(self, events: pl.DataFrame) -> pl.DataFrame:
         """Add the `module`, `line` and `gap_module` that Python was in."""
@@ -184,11 +199,11 @@ class _Whole:
         return reached_ns
 
     def _with_graphs(self, step: Step, trace: Trace, ops: pl.DataFrame) -> Built:
-        built = Built(step, trace)
+        result = Built(step, trace)
         if (sources := self._stored["graphs"]) and not step.error:
             with suppress(SyntaxError):  # Inductor prints some graphs as what is not quite Python.
-                built.message.function_graphs.extend(compiled.function_graphs(ops, **sources))
-        return built
+                result.message.function_graphs.extend(compiled.function_graphs(ops, **sources))
+        return result
 
 
 def _end_ns(step: Step) -> int:

@@ -1,5 +1,6 @@
 """A Trace from a step's graph and the kernels that ran: edges, shapes and inferred lifetimes."""
 
+import json
 from collections.abc import Sequence
 
 import polars as pl
@@ -10,7 +11,7 @@ from stepstats.dialects.tensorflow.dtypes import NAMES
 from stepstats.dialects.tensorflow.flops import with_flops
 from stepstats.dialects.tensorflow.ops import ALIASES, XLA_LAUNCH
 from stepstats.formats.raw.tensorflow import kernels
-from stepstats.formats.raw.tensorflow.program import HELD, Program, valid_name
+from stepstats.formats.raw.tensorflow.program import HELD, Node, Program, valid_name
 from stepstats.trace import dtypes, intervals, lifetimes
 from stepstats.trace.schema import Int, Text
 
@@ -211,10 +212,18 @@ def _nodes(program: Program, outputs: pl.DataFrame) -> pl.DataFrame:
         orient="row",
     )
     nodes = nodes.with_columns(
-        input_shapes=pl.lit(None, Text), flops=pl.lit(None, Int), moved_bytes=pl.lit(None, Int)
+        input_shapes=pl.lit(None, Text),
+        input_dtypes=pl.Series([_input_dtypes(program, n) for n in program.nodes], dtype=Text),
+        flops=pl.lit(None, Int),
+        moved_bytes=pl.lit(None, Int),
     )
     nodes = with_flops(nodes, edges, outputs.rename({"row": "op_id"}), [program.equations])
     return scopes.with_scopes(nodes.drop("arity"))
+
+
+def _input_dtypes(program: Program, node: Node) -> str:
+    made = (program.nodes[row].outputs[slot : slot + 1] for row, slot in node.inputs)
+    return json.dumps([NAMES.get(output[0][0]) if output else None for output in made])
 
 
 def _ops(
