@@ -11,7 +11,7 @@ from helpers import FIXTURES, answer, needs, output, stepstats_process
 from markdown_it import MarkdownIt
 
 import stepstats
-from stepstats.analysis.diff.names import kind_of
+from stepstats.dialects.ops import family_of
 from stepstats.errors import StepstatsError
 from stepstats.trace.joining import concat
 from stepstats.trace.making import make_trace
@@ -227,7 +227,7 @@ def test_kinds_of_op():
         None: ["CompiledFunction", "While"],
     }
     for kind, ops in names.items():
-        assert [kind_of(op) for op in ops] == [kind] * len(ops)
+        assert [family_of(op) for op in ops] == [kind] * len(ops)
 
 
 def test_every_format_equals_itself_and_compares_with_the_others():

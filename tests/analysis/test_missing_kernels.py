@@ -57,6 +57,7 @@ def test_every_answer_has_one_warning(tmp_path, case):
         stepstats.top(trace),
         stepstats.path(trace),
         stepstats.whatif(trace, {"mm": 2}),
+        stepstats.ranks(trace),
         stepstats.diff(trace, trace),
         stepstats.diff(whole, trace),
         stepstats.report(trace, tmp_path / "report.html"),
@@ -77,6 +78,18 @@ def test_every_answer_has_one_warning(tmp_path, case):
 
     stepstats.convert(trace, tmp_path / "step.pb", to="pb")
     assert " on the host, the median" in output("summary", tmp_path / "step.pb")
+
+
+@pytest.mark.parametrize(
+    ("without", "warning"),
+    [(STEP < 0, None), (STEP >= 0, "has none of its kernels"), (STEP >= 5, "part way, in step 5")],
+)
+def test_ranks_warns_once_for_a_file_per_step(tmp_path, without, warning):
+    trace = changed(slow_loading(), without=(KIND == "kernel") & without)
+    for step in (4, 5, 6):
+        stepstats.convert(trace.select(step=step), tmp_path / f"step-{step}.pb", to="pb")
+    found = said(stepstats.ranks(tmp_path))
+    assert [warning in text for text in found] == ([True] if warning else [])
 
 
 def test_a_job_on_a_cpu_that_only_asks_the_driver_a_question():

@@ -5,11 +5,10 @@ from typing import TypedDict, cast
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import top
-from stepstats.analysis.measures import dependencies, missing_kernels
+from stepstats.analysis.measures import dependencies, missing_kernels, op_costs
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
-from stepstats.trace.model import Trace, must_be_loaded
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import is_device_work
 
 NO_DATAFLOW = (
@@ -56,7 +55,6 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
 
     `nodes` is in order of time, and `off_path` longest first. A `limit` keeps the largest of each.
     """
-    must_be_loaded(trace)
     if limit < 0:
         raise StepstatsError("the limit cannot be negative")
     missing = missing_kernels.warnings(trace)
@@ -72,17 +70,16 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
         return cast(list[Part], rows.filter(whole_ns > 0).sort(-whole_ns, "name").to_dicts())
 
     by_op = pieces.group_by("id").agg(sums)
-    zeros = pl.zeros(len(ops), pl.Int64, eager=True)
     nodes = ops.with_columns(
-        *(zeros.clone().scatter(by_op["id"], by_op[n]).alias(n) for n in ("work_ns", "wait_ns")),
+        *(intervals.by_row(by_op["id"], by_op[name], len(ops)) for name in ("work_ns", "wait_ns")),
         start_ns=graph.time_ns[graph.start],
         slack_ns=graph.slack_ns()[graph.end],
     ).select(list(Node.__annotations__))
     on_path = nodes[by_op["id"]]
     off_path = nodes.filter(~pl.col("id").is_in(by_op["id"].implode()), pl.col("kind") != "wait")
     if limit:
-        on_path = on_path.top_k(limit, by=["work_ns", "id"])
-        off_path = off_path.top_k(limit, by=["duration_ns", "id"])
+        on_path = on_path.top_k(min(limit, len(on_path)), by=["work_ns", "id"])
+        off_path = off_path.top_k(min(limit, len(off_path)), by=["duration_ns", "id"])
     dataflow_ns = _dataflow_ns(trace)
     return {
         "steps": len(trace.steps),
@@ -92,7 +89,7 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
         "dataflow_ns": dataflow_ns,
         "parts": parts(pieces["part"]),
         "modules": parts(
-            pieces["gap_module"].fill_null(top.module_names(ops).gather(pieces["id"]))
+            pieces["gap_module"].fill_null(op_costs.module_names(ops).gather(pieces["id"]))
         ),
         "nodes": cast(list[Node], on_path.sort("start_ns", "id").to_dicts()),
         "off_path": cast(list[Node], off_path.sort(-pl.col("duration_ns"), "id").to_dicts()),
@@ -138,6 +135,7 @@ def critical_pieces(graph: dependencies.Graph) -> pl.DataFrame:
     waits = is_gap | (kind == "sync") | (pl.col("phase") == "data").fill_null(False)
     return pieces.filter(kind != "wait").select(
         "id",
+        "is_gap",
         pl.when(is_gap).then("gap_module"),
         part=part,
         work_ns=pl.col("lag_ns") * ~waits,
@@ -164,9 +162,7 @@ def _dataflow_ns(trace: Trace) -> int | None:
         .group_by("by")
         .agg(pl.col("duration_ns").sum())
     )
-    device_ns = pl.zeros(len(ops), pl.Int64, eager=True).scatter(
-        launched["by"], launched["duration_ns"]
-    )
+    device_ns = intervals.by_row(launched["by"], launched["duration_ns"], len(ops))
     cost = ops.select(pl.max_horizontal("duration_ns", device_ns) * counted)[:, 0]
 
     place = ops.select(pl.arg_sort_by("start_ns", "duration_ns", "id").arg_sort())[:, 0]

@@ -4,14 +4,14 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis import memory, top
+from stepstats.analysis import memory
 from stepstats.analysis.failure import Failure, failures
 from stepstats.analysis.findings import findings
 from stepstats.analysis.findings.finding import Finding
-from stepstats.analysis.measures import devices, missing_kernels, step_times
+from stepstats.analysis.measures import devices, idle, missing_kernels, op_costs, peaks, repeats
 from stepstats.analysis.measures.holders import Group, Holder, Place
-from stepstats.trace import lifetimes
-from stepstats.trace.model import Trace, must_be_loaded
+from stepstats.analysis.measures.step_times import StepTimes
+from stepstats.trace.model import Trace
 
 MODULE_ROWS = 8
 HOLDER_ROWS = 4
@@ -37,6 +37,8 @@ class Peak(TypedDict):
     inferred: list[str]
     by_category: list[Group]
     largest_holders: list[Holder]
+    # True for one allocator: the accelerator's with the highest peak, or else the host's.
+    scarcest: bool
 
 
 class Summary(TypedDict):
@@ -62,24 +64,20 @@ class Summary(TypedDict):
 
 def summary(trace: Trace) -> Summary:
     """Step time, busy devices, the costliest phases and modules, memory peaks, and findings."""
-    must_be_loaded(trace)
     ops = trace.ops
-    costs = top.op_costs(trace)
-    work = top.work_ns(trace)
-    ran = step_times.op_spans(ops)
-    steps = step_times.measured(trace, ran)
-    # Ranks run side by side, so a step takes as long as it does on the slowest.
-    walls = step_times.step_walls(ran).group_by("step").agg(pl.col("wall_ns").max())
-    spans = step_times.step_spans(trace, ran)
+    costs = op_costs.per_op(trace)
+    work = op_costs.work_ns(trace)
+    times = StepTimes(trace)
     missing = missing_kernels.warnings(trace)
-    gaps = None if missing else devices.idle_gaps(trace, step_times.observed(steps))
-    levels = lifetimes.levels(trace.allocations)
-    peaks = memory.peaks(trace, levels)
-    highest = peaks.unique(["rank", "allocator", "device"], keep="first", maintain_order=True)
+    gaps = None if missing else idle.idle_gaps(trace, times.observed)
+    step_peaks = peaks.by_step(trace)
+    scarcest = peaks.scarcest(step_peaks)
     named = ops["module"].is_not_null().any()
 
     def ranked(names: pl.Series, merge_repeats: bool = False) -> list[Cost]:
-        rows = top.own_costs(costs, names).select("name", "forward_ns", "backward_ns", time_ns=work)
+        rows = op_costs.by_name(costs, names).select(
+            "name", "forward_ns", "backward_ns", time_ns=work
+        )
         rows = (_with_repeats_merged(rows) if merge_repeats else rows).filter(pl.col("time_ns") > 0)
         rows = rows.select(list(Cost.__annotations__)).sort(-pl.col("time_ns"), "name")
         return cast(list[Cost], rows.head(MODULE_ROWS).to_dicts())
@@ -89,25 +87,24 @@ def summary(trace: Trace) -> Summary:
         "steps": trace.steps["step"].n_unique(),
         "ranks": trace.steps["rank"].n_unique(),
         "ops": len(ops),
-        "step_ns": step_times.step_ns(steps) if len(walls) else None,
-        "wall_ns": int(walls["wall_ns"].sum()) if len(walls) else None,
-        "elapsed_ns": step_times.covered_ns(spans) if len(walls) else None,
-        "devices": devices.devices(trace, step_times.observed(steps), gaps),
+        "step_ns": times.step_ns,
+        "wall_ns": times.wall_ns,
+        "elapsed_ns": times.elapsed_ns,
+        "devices": devices.devices(trace, times.observed, gaps),
         "kernels_missing": bool(missing),
-        "time_on": "accelerator" if top.on_accelerator(trace) else "host",
+        "time_on": "accelerator" if op_costs.on_accelerator(trace) else "host",
         "time_ns": costs.select(work.sum()).item(),
         "phases": ranked(ops["phase"].fill_null("other")),
-        "modules": ranked(top.module_names(ops), merge_repeats=True) if named else [],
+        "modules": ranked(op_costs.module_names(ops), merge_repeats=True) if named else [],
         "top_ops": ranked(ops["op"].gather(costs["owner"])),
-        "peaks": [_peak(memory.at_peak(trace, levels, row)) for row in highest.to_dicts()],
+        "peaks": [_peak(trace, peak, peak == scarcest) for peak in peaks.highest(step_peaks)],
         "out_of_memory": failures(trace),
         "findings": findings(
             trace,
-            steps=steps,
+            times=times,
             gaps=gaps,
             work_ns=costs.select(work).to_series(),
-            levels=levels,
-            peaks=peaks,
+            step_peaks=step_peaks,
         ),
         "warnings": [*trace.warnings, *missing],
     }
@@ -116,7 +113,7 @@ def summary(trace: Trace) -> Summary:
 def _with_repeats_merged(rows: pl.DataFrame) -> pl.DataFrame:
     """Make one row of `blocks.0.mlp` and `blocks.1.mlp`, named `blocks.*.mlp`."""
     name = pl.col("name")
-    pattern = name.str.replace_all(r"([./_])\d+([./])", "$1*$2")
+    pattern = repeats.patterns(rows["name"], repeats.inner_starred)
     return (
         rows.group_by(pattern=pattern)
         .agg(pl.exclude("name").sum(), name.first(), members=pl.len())
@@ -124,6 +121,8 @@ def _with_repeats_merged(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _peak(allocator: memory.Allocator) -> Peak:
+def _peak(trace: Trace, peak: peaks.Peak, is_scarcest: bool) -> Peak:
+    allocator = memory.at_peak(trace, peak)
     shared = {key: value for key, value in allocator.items() if key in Peak.__annotations__}
-    return cast(Peak, {**shared, "largest_holders": allocator["holders"][:HOLDER_ROWS]})
+    largest = allocator["holders"][:HOLDER_ROWS]
+    return cast(Peak, {**shared, "largest_holders": largest, "scarcest": is_scarcest})

@@ -4,12 +4,12 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis.measures import missing_kernels
+from stepstats.analysis.measures import missing_kernels, op_costs
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
-from stepstats.trace.model import Trace, must_be_loaded
-from stepstats.trace.schema import is_device_work, is_host, is_kernel
-from stepstats.trace.scopes import LAST_SEGMENT, module_or_phase
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import is_device_work, is_host
+from stepstats.trace.scopes import LAST_SEGMENT
 
 GROUPINGS = ("op", "node", "module", "phase", "line", "kernel")
 
@@ -20,17 +20,6 @@ NOT_RECORDED = {
     "profiler with with_stack=True",
     "kernel": "the trace has no accelerator kernels; record on an accelerator, or use --by op",
 }
-# Each of these is null for a row where no op has a value.
-_SUMS = (
-    "self_ns",
-    "device_ns",
-    "forward_ns",
-    "backward_ns",
-    "allocated_bytes",
-    "flops",
-    "moved_bytes",
-    "flops_ns",
-)
 
 
 class Row(TypedDict):
@@ -60,30 +49,29 @@ class Top(TypedDict):
 
 def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
     """Time, memory and FLOPs per group, summed over steps, worst first. A `limit` of 0 is all."""
-    must_be_loaded(trace)
     if by not in GROUPINGS:
         raise StepstatsError(f"cannot group by {by!r}: choose from {', '.join(GROUPINGS)}")
     if limit < 0:
         raise StepstatsError("the limit cannot be negative")
     if trace.ops.is_empty():
         return _without_ops(trace, by)
-    costs = op_costs(trace)
+    costs = op_costs.per_op(trace)
     missing = missing_kernels.warnings(trace)
     if missing:
         # The time that it takes to launch a kernel gives no rate.
         costs = costs.with_columns(flops_ns=pl.lit(None, pl.Int64))
-    if by == "kernel" and not on_accelerator(trace):
+    if by == "kernel" and not op_costs.on_accelerator(trace):
         costs = costs.with_columns(device_ns=pl.when(is_device_work).then("duration_ns"))
     rows = grouped(trace, costs, by)
     total = _finished(
-        costs.select(*_sums(), name=pl.lit("total"), total_ns=pl.col("self_ns").sum())
+        costs.select(*op_costs.sums(), name=pl.lit("total"), total_ns=pl.col("self_ns").sum())
     )
-    timed_ns = costs.select(work_ns(trace).sum()).item()
+    timed_ns = costs.select(op_costs.work_ns(trace).sum()).item()
     covered_ns = costs["flops_ns"].sum()
     unrecorded = (
         rows.is_empty() and not missing if by == "kernel" else trace.ops[by].is_null().all()
     )
-    shown = rows.head(limit) if limit else rows
+    shown = rows.head(min(limit, len(rows))) if limit else rows
     return {
         "by": by,
         "steps": trace.steps["step"].n_unique(),
@@ -114,61 +102,6 @@ def _without_ops(trace: Trace, by: str) -> Top:
     }
 
 
-def on_accelerator(trace: Trace) -> bool:
-    """Whether costs are an accelerator's times. Its copies alone say nothing of them."""
-    return bool(trace.ops.select(is_kernel.any()).item())
-
-
-def work_ns(trace: Trace) -> pl.Expr:
-    """The column that says what an op cost: accelerator time if it has kernels, else host."""
-    return pl.col("device_ns" if on_accelerator(trace) else "self_ns")
-
-
-def owners(ops: pl.DataFrame) -> pl.Series:
-    """For device work the op that launched it, and for any other row its own id."""
-    launcher = intervals.nearest(ops["parent"], ops["kind"].is_in(["op", "range"]))
-    return ops.select(pl.when(is_device_work).then(launcher).fill_null(pl.col("id"))).to_series()
-
-
-def op_costs(trace: Trace) -> pl.DataFrame:
-    """A row per op with what it alone cost, so that rows can be summed in any grouping.
-
-    `owner` is the op that launched the row's device work, and otherwise the row itself.
-    """
-    ops = trace.ops
-    allocated = (
-        trace.allocations.drop_nulls(["op_id", "alloc_ns"])
-        .group_by("op_id")
-        .agg(pl.col("bytes").sum())
-    )
-    allocated_bytes = pl.repeat(
-        None if trace.allocators.is_empty() else 0, len(ops), dtype=pl.Int64, eager=True
-    ).scatter(allocated["op_id"], allocated["bytes"])
-    device_ns = pl.when(on_accelerator(trace)).then(pl.col("duration_ns") * is_device_work)
-    work, phase = work_ns(trace), pl.col("phase")
-    has_formula = intervals.nearest(ops["parent"], ops["flops"].is_not_null()).is_not_null()
-    return ops.select(
-        "kind",
-        "phase",
-        "duration_ns",
-        "flops",
-        "moved_bytes",
-        owner=owners(ops),
-        self_ns=pl.when(is_host).then("self_ns").otherwise(0),
-        device_ns=device_ns,
-        allocated_bytes=allocated_bytes,
-    ).with_columns(
-        forward_ns=pl.when(phase == "forward").then(work).otherwise(0),
-        backward_ns=pl.when(phase == "backward").then(work).otherwise(0),
-        flops_ns=pl.when(has_formula).then(work),
-        count=(pl.col("owner") == pl.int_range(pl.len())) & (pl.col("kind") != "wait"),
-    )
-
-
-def module_names(ops: pl.DataFrame) -> pl.Series:
-    return ops.select(module_or_phase).to_series()
-
-
 def grouped(trace: Trace, costs: pl.DataFrame, by: str) -> pl.DataFrame:
     """The rows of `top`, worst first."""
     ops = trace.ops
@@ -176,11 +109,11 @@ def grouped(trace: Trace, costs: pl.DataFrame, by: str) -> pl.DataFrame:
         kernels = costs.with_columns(name=ops["op"], count=True).filter(is_device_work)
         rows = (
             kernels.group_by("name")
-            .agg(_sums())
+            .agg(op_costs.sums())
             .with_columns(self_ns=None, total_ns=None, allocated_bytes=None)
         )
     elif by == "module":
-        rows = _with_submodules(own_costs(costs, module_names(ops)))
+        rows = _with_submodules(op_costs.by_name(costs, op_costs.module_names(ops)))
     else:
         names = ops[by].fill_null(f"(no {by})")
         if by in ("op", "node"):
@@ -192,7 +125,7 @@ def grouped(trace: Trace, costs: pl.DataFrame, by: str) -> pl.DataFrame:
         rows = (
             costs.filter(pl.col("kind") != "wait")
             .group_by("name")
-            .agg(*_sums(), pl.col("total_ns").sum())
+            .agg(*op_costs.sums(), pl.col("total_ns").sum())
         )
     host_ns = pl.col("total_ns" if by == "module" else "self_ns")
     return _finished(rows).sort(-pl.col("device_ns"), -host_ns, "name")
@@ -204,23 +137,9 @@ def by_keys(trace: Trace, costs: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFra
     rows = rows.with_columns(flops_ns=_with_nested(trace.ops, costs)).filter(
         pl.col("kind") != "wait"
     )
-    sums = rows.group_by(keys.columns).agg(_sums()).with_columns(name=None, total_ns=None)
+    sums = rows.group_by(keys.columns).agg(op_costs.sums()).with_columns(name=None, total_ns=None)
     rows = sums.select(keys.columns).hstack(_finished(sums))
     return rows.sort(-pl.col("device_ns"), -pl.col("self_ns"), *keys.columns)
-
-
-def own_costs(costs: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
-    return (
-        costs.with_columns(name=names)
-        .filter(pl.col("kind") != "wait")
-        .group_by("name")
-        .agg(_sums())
-    )
-
-
-def _sums() -> list[pl.Expr]:
-    known = (pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()) for name in _SUMS)
-    return [pl.col("count").sum(), *known]
 
 
 def _with_nested(ops: pl.DataFrame, costs: pl.DataFrame) -> pl.Series:
@@ -241,7 +160,7 @@ def _with_submodules(own: pl.DataFrame) -> pl.DataFrame:
         rows = pl.concat([rows, added], how="diagonal")
     places = rows.select(above="name", parent=pl.int_range(pl.len())).filter(pl.col("above") != "")
     parent = rows.join(places, on="above", how="left", maintain_order="left")["parent"]
-    summed = [name for name in ("count", "total_ns", *_SUMS) if name != "self_ns"]
+    summed = [name for name in ("count", "total_ns", *op_costs.SUMMED) if name != "self_ns"]
     return rows.drop("above").with_columns(
         pl.col("self_ns").fill_null(0), *intervals.subtree_sums(parent, rows.select(summed))
     )

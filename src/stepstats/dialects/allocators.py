@@ -13,6 +13,11 @@ def is_pytorch_cuda(allocator: str) -> bool:
     return allocator.startswith("cuda:")
 
 
+def is_named_after(allocator: str, device: str) -> bool:
+    """Whether the allocator's name only repeats its device's, as cuda:0 does GPU:0."""
+    return allocator in ("cpu", device.lower().replace("gpu", "cuda"))
+
+
 def device_of_allocator(allocator: pl.Expr) -> pl.Expr:
     """TensorFlow's GPU_0_bfc is on GPU:0. Others, such as gpu_host_bfc, are on the host."""
     gpu = allocator.str.extract(r"^(?i:GPU|XLA|gpu_async|GPU_collectivememory)_(\d+)(?:_|$)")

@@ -8,28 +8,31 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
+length_ns = (pl.col("end_ns") - pl.col("start_ns")).alias("length_ns")
+# For rows in order of their starts: the latest end among all earlier rows.
+reached_ns = pl.col("end_ns").cum_max().shift()
+
 
 def merged(spans: pl.DataFrame, by: Sequence[str] = ()) -> pl.DataFrame:
     """Trim `start_ns` and `end_ns` so that no two rows of a group overlap, keeping their union."""
-    reached = pl.col("end_ns").cum_max().shift()
+    reached = reached_ns.over(by) if by else reached_ns
     return (
         spans.sort("start_ns")
-        .with_columns(start_ns=pl.max_horizontal("start_ns", reached.over(by) if by else reached))
+        .with_columns(start_ns=pl.max_horizontal("start_ns", reached))
         .filter(pl.col("end_ns") > pl.col("start_ns"))
     )
 
 
 def union_ns(spans: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """The length of the union of each group's intervals. A group that covers nothing is absent."""
-    length = (pl.col("end_ns") - pl.col("start_ns")).sum()
-    return merged(spans.select(*by, "start_ns", "end_ns"), by).group_by(by).agg(union_ns=length)
+    apart = merged(spans.select(*by, "start_ns", "end_ns"), by)
+    return apart.group_by(by).agg(union_ns=length_ns.sum())
 
 
 def overlap_ns(spans: pl.DataFrame, cover: pl.DataFrame, by: Sequence[str]) -> pl.Series:
     """For each of `spans`, how much of it the union of its group's `cover` overlaps."""
-    length = pl.col("end_ns") - pl.col("start_ns")
     cover = merged(cover.select(*by, "start_ns", "end_ns"), by)
-    cover = cover.with_columns(through_ns=length.cum_sum().over(by)).sort("start_ns")
+    cover = cover.with_columns(through_ns=length_ns.cum_sum().over(by)).sort("start_ns")
 
     def covered_before(name: str) -> pl.Series:
         times = spans.select(*by, time_ns=name).with_row_index("row").sort("time_ns")
@@ -61,7 +64,8 @@ def nest(spans: pl.DataFrame, by: Sequence[str]) -> pl.Series:
         pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in by)
     ).to_series()
     parent = np.where(opens_group.to_numpy(), -1, np.arange(len(row)) - 1)
-    # Start from the previous row. If it ends too early, so does all that it skipped: jump on.
+    # The first guess at a row's parent is the row before it. If that ends too early to enclose
+    # the row, the next guess is its own guess, since all the rows between end earlier still.
     open_rows = np.flatnonzero(parent >= 0)
     while len(open_rows):
         open_rows = open_rows[end[parent[open_rows]] < needed_end[open_rows]]
@@ -79,6 +83,11 @@ def enclosing(times: pl.DataFrame, spans: pl.DataFrame, by: Sequence[str]) -> pl
     instants = times.select(*by, start_ns="time_ns", duration_ns=pl.lit(0, pl.Int64))
     parent = nest(pl.concat([spans.select(columns), instants]), by)[len(spans) :]
     return spans["id"].gather(parent)
+
+
+def by_row(rows: pl.Series, values: pl.Series, count: int) -> pl.Series:
+    """A column of `count` integers, with `values` at those `rows` and zero elsewhere."""
+    return pl.zeros(count, pl.Int64, eager=True).scatter(rows, values).alias(values.name)
 
 
 def as_links(rows: Ints) -> pl.Series:

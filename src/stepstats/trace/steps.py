@@ -5,6 +5,9 @@ import polars as pl
 from stepstats.trace.model import Trace, changed
 from stepstats.trace.schema import STEP_KEY, end_ns, is_work
 
+# For one rank's steps in order: whether the row before is the step just before.
+follows_previous = pl.col("step").diff() == 1
+
 
 def with_work_end(trace: Trace) -> pl.DataFrame:
     """`steps` with `work_end_ns`: the end of its last op or kernel, or with neither its own end."""
@@ -19,9 +22,8 @@ def back_to_back(trace: Trace) -> Trace:
 
     A step follows the one of its rank whose number is one less. Any other keeps what it has.
     """
-    follows = pl.col("step").diff() == 1
     # A step with no kernels can end while those of an earlier one still run.
     reached_ns = pl.col("work_end_ns").cum_max().shift()
-    previous_end_ns = pl.when(follows).then(reached_ns).otherwise("previous_end_ns").over("rank")
-    steps = with_work_end(trace).with_columns(previous_end_ns=previous_end_ns)
+    previous_end_ns = pl.when(follows_previous).then(reached_ns).otherwise("previous_end_ns")
+    steps = with_work_end(trace).with_columns(previous_end_ns=previous_end_ns.over("rank"))
     return changed(trace, steps=steps.drop("work_end_ns"))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from stepstats.analysis.diff import Diff, Row
+from stepstats.analysis.diff import Change, Diff
 from stepstats.trace import units
 from stepstats.views.text import MISSING, Screen, printable
 
@@ -93,13 +93,13 @@ def _footnotes(answer: Diff) -> list[str]:
     return [" ".join(lines)]
 
 
-def _remark(row: Row) -> str:
+def _remark(row: Change) -> str:
     if row["status"] != "matched":
         return row["status"]
     return "" if row["base_name"] == row["name"] else "renumbered"
 
 
-def _figures(row: Row) -> list[str | None]:
+def _figures(row: Change) -> list[str | None]:
     change = _signed(units.duration, 0, row["change_ns"])
     doubtful = row["significant"] is False
     return [

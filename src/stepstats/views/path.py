@@ -1,8 +1,8 @@
 """`path` in a terminal."""
 
 from stepstats.analysis.path import Part, Path
+from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.trace import units
-from stepstats.views.kernels import short_kernel_name
 from stepstats.views.text import Screen, bar
 
 MODULE_ROWS = 8

@@ -1,8 +1,8 @@
 """`ranks` in a terminal."""
 
 from stepstats.analysis.ranks import BETWEEN_STEPS, Excess, Rank, Ranks
+from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.trace import units
-from stepstats.views.kernels import short_kernel_name
 from stepstats.views.text import Screen
 
 RANK_ROWS = 16

@@ -4,10 +4,10 @@ from rich.text import Text
 
 from stepstats.analysis.findings.finding import Finding
 from stepstats.analysis.summary import Cost, Summary
+from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.trace import units
 from stepstats.views import memory
 from stepstats.views.failure import headline
-from stepstats.views.kernels import short_kernel_name
 from stepstats.views.text import Screen, bar
 
 MAX_DEVICE_ROWS = 8
@@ -118,8 +118,7 @@ def _accelerators(screen: Screen, answer: Summary) -> None:
 
 
 def _memory(screen: Screen, answer: Summary) -> None:
-    # An accelerator's memory is the scarce kind, even where the host holds more.
-    peak, *others = sorted(answer["peaks"], key=lambda peak: "CPU:" in peak["device"])
+    peak, *others = sorted(answer["peaks"], key=lambda peak: not peak["scarcest"])
     memory.show_peak(screen, peak, answer["ranks"] > 1)
     categories = [
         f"{group['name'] or 'unknown'} {units.share(group['bytes'], peak['peak_bytes'])}"

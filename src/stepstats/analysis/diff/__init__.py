@@ -6,22 +6,21 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis import top
 from stepstats.analysis.diff import costs
 from stepstats.analysis.diff.budgets import (
     Budget,
-    Peak,
-    Time,
+    PeakChange,
+    TimeChange,
     memory_budget,
     time_budget,
 )
 from stepstats.analysis.diff.costs import Side
 from stepstats.analysis.diff.drift import ERRORS, MIN_STEPS, Drift, drift_between
 from stepstats.analysis.diff.names import paired
-from stepstats.analysis.measures import missing_kernels
+from stepstats.analysis.measures import missing_kernels, op_costs
 from stepstats.analysis.memory import NOT_RECORDED
 from stepstats.errors import StepstatsError
-from stepstats.trace.model import Trace, must_be_loaded
+from stepstats.trace.model import Trace
 
 GROUPINGS = ("module", "op", "node", "kind")
 # Quartiles of a few steps can agree by luck, so a row's noise is never put below these shares.
@@ -29,7 +28,7 @@ ROW_FLOOR, STEP_FLOOR = 0.1, 0.005
 MIN_SHARED_OPS = 0.1
 
 
-class Row(TypedDict):
+class Change(TypedDict):
     """Per step, and without submodules. Times include the gaps."""
 
     name: str
@@ -51,9 +50,9 @@ class Row(TypedDict):
 
 class Diff(TypedDict):
     by: str
-    time: Time | None
-    peak: Peak | None
-    rows: list[Row]
+    time: TimeChange | None
+    peak: PeakChange | None
+    rows: list[Change]
     omitted_rows: int
     budgets: list[Budget]
     warnings: list[str]
@@ -67,7 +66,6 @@ def diff(
     `fail_over` holds budgets as fractions, such as {"time": 0.1, "memory": 0.05}. Each gets an
     entry in `budgets`; one that cannot be checked is an error.
     """
-    must_be_loaded(base, new)
     if by not in GROUPINGS:
         raise StepstatsError(f"cannot compare by {by!r}: choose from {', '.join(GROUPINGS)}")
     for name, limit in (fail_over or {}).items():
@@ -99,7 +97,7 @@ def diff(
         "by": by,
         "time": time,
         "peak": peak,
-        "rows": cast(list[Row], rows.to_dicts()),
+        "rows": cast(list[Change], rows.to_dicts()),
         "omitted_rows": 0,
         "budgets": budgets,
         "warnings": warnings,
@@ -118,14 +116,14 @@ def _grouping(base: Trace, new: Trace, by: str, warnings: list[str]) -> str:
     if by == "module" and len(first & second) < MIN_SHARED_OPS * min(len(first), len(second)):
         warnings.append("the traces share next to no op names, so they are compared by kind of op")
         return "kind"
-    named = [t.ops["module"].count() + t.allocations["module"].count() for t in (base, new)]
+    named = [t.ops["module"].count() + t.buffers.rows["module"].count() for t in (base, new)]
     if by == "module" and not all(named):
         warnings.append("a trace names no modules, so they are compared by op")
         return "op"
     return by
 
 
-def _time(base: Side, new: Side, drift: Drift | None, warnings: list[str]) -> Time | None:
+def _time(base: Side, new: Side, drift: Drift | None, warnings: list[str]) -> TimeChange | None:
     if drift is None:
         warnings.append("a trace has no timed ops, so times are not compared")
         return None
@@ -134,7 +132,7 @@ def _time(base: Side, new: Side, drift: Drift | None, warnings: list[str]) -> Ti
             f"too few steps to tell change from noise ({len(base.steps)} and {len(new.steps)}), "
             f"so changes are taken at face value; record at least {MIN_STEPS} of each"
         )
-    on = ["accelerator" if top.on_accelerator(side.trace) else "host" for side in (base, new)]
+    on = ["accelerator" if op_costs.on_accelerator(side.trace) else "host" for side in (base, new)]
     if on[0] != on[1]:
         warnings.append(f"rows have {on[0]} time for the base, and {on[1]} time for the new trace")
     base_ns, new_ns = (round(cast(float, side.steps["ns"].median())) for side in (base, new))
@@ -150,12 +148,12 @@ def _time(base: Side, new: Side, drift: Drift | None, warnings: list[str]) -> Ti
     }
 
 
-def _peak(base: Side, new: Side, warnings: list[str]) -> Peak | None:
-    if not (base.peak and new.peak and base.peak["peak_bytes"]):
+def _peak(base: Side, new: Side, warnings: list[str]) -> PeakChange | None:
+    if not (base.peak and new.peak and base.peak.peak_bytes):
         warnings.append(f"{'new' if base.peak else 'base'}: {NOT_RECORDED}")
         return None
     basis = [
-        "inferred" if peak["inferred"] else "measured" if peak["baseline_known"] else "lower bound"
+        "inferred" if peak.inferred else "measured" if peak.baseline_known else "lower bound"
         for peak in (base.peak, new.peak)
     ]
     if basis != ["measured", "measured"]:
@@ -163,10 +161,10 @@ def _peak(base: Side, new: Side, warnings: list[str]) -> Peak | None:
             f"the peaks are not both measured in full (base: {basis[0]}, new: {basis[1]})"
         )
     return {
-        "base_bytes": base.peak["peak_bytes"],
-        "new_bytes": new.peak["peak_bytes"],
-        "base_device": base.peak["device"],
-        "new_device": new.peak["device"],
+        "base_bytes": base.peak.peak_bytes,
+        "new_bytes": new.peak.peak_bytes,
+        "base_device": base.peak.device,
+        "new_device": new.peak.device,
         "base_basis": basis[0],
         "new_basis": basis[1],
     }
@@ -198,7 +196,7 @@ def _joined(base: Side, new: Side, by: str) -> pl.DataFrame:
 
 
 def _rows(
-    base: Side, new: Side, by: str, time: Time | None, peak: Peak | None, machine: float
+    base: Side, new: Side, by: str, time: TimeChange | None, peak: PeakChange | None, machine: float
 ) -> pl.DataFrame:
     def change(name: str) -> pl.Expr:
         return pl.col(f"new_{name}") - pl.col(f"base_{name}")

@@ -10,7 +10,7 @@ from stepstats.trace import units
 from stepstats.trace.schema import device_kind
 
 
-class Time(TypedDict):
+class TimeChange(TypedDict):
     """The median step. Changes are relative, and `drift` is that of the typical op."""
 
     base_ns: int
@@ -23,7 +23,7 @@ class Time(TypedDict):
     new_steps: int
 
 
-class Peak(TypedDict):
+class PeakChange(TypedDict):
     """A basis is "measured", "inferred" or "lower bound"."""
 
     base_bytes: int
@@ -44,7 +44,11 @@ class Budget(TypedDict):
 
 
 def time_budget(
-    time: Time | None, drift: Drift | None, rows: pl.DataFrame, limit: float, warnings: list[str]
+    time: TimeChange | None,
+    drift: Drift | None,
+    rows: pl.DataFrame,
+    limit: float,
+    warnings: list[str],
 ) -> Budget:
     if time is None or drift is None:
         raise StepstatsError("cannot check the time budget: a trace has no timed ops")
@@ -93,7 +97,7 @@ def _cause(drift: Drift, worst: pl.DataFrame) -> tuple[str | None, str]:
     return row["name"], f"{row['name']} takes {units.duration(row['change_ns'])} more{where}"
 
 
-def _doubt(time: Time, drift: Drift, limit: float) -> str:
+def _doubt(time: TimeChange, drift: Drift, limit: float) -> str:
     noise_ns = time["noise_ns"] or 0
     if drift.net > limit or time["new_ns"] - time["base_ns"] <= noise_ns:
         return f"steps vary too much (±{units.duration(noise_ns)}); record more"
@@ -106,7 +110,7 @@ def _alike(drift: Drift) -> str:
     return f"ops slowed alike ({'; '.join(changes)})"
 
 
-def memory_budget(peak: Peak | None, rows: pl.DataFrame, limit: float) -> Budget:
+def memory_budget(peak: PeakChange | None, rows: pl.DataFrame, limit: float) -> Budget:
     if peak is None:
         raise StepstatsError(
             "cannot check the memory budget: a trace has no memory records; `stepstats record` "

@@ -1,17 +1,16 @@
 """One trace's side of a comparison: what each op and each gap cost, and what held the peak."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 
-from stepstats.analysis import memory, top
 from stepstats.analysis.diff.names import op_kinds
-from stepstats.analysis.measures import devices, step_times
-from stepstats.analysis.measures.holders import in_allocator, live_after
+from stepstats.analysis.measures import gaps, op_costs, peaks
+from stepstats.analysis.measures.holders import buffers_of, live_after
+from stepstats.analysis.measures.step_times import StepTimes
 from stepstats.trace import intervals, lifetimes
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import STEP_KEY, device_kind, end_ns, is_device_work, is_host
+from stepstats.trace.schema import STEP_KEY, conform, end_ns, is_device_work, is_host
 
 BETWEEN_OPS = "(between ops)"
 HELD_BEFORE = "(held before the step)"
@@ -27,18 +26,18 @@ class Side:
     trace: Trace
     ops: pl.DataFrame
     steps: pl.DataFrame
-    peak: dict[str, Any] | None
+    peak: peaks.Peak | None
 
 
 def side(trace: Trace, by: str) -> Side:
-    ops, bounds, owners = trace.ops, _step_bounds(trace), top.owners(trace.ops)
+    ops, bounds, owners = trace.ops, StepTimes(trace).exclusive, op_costs.owners(trace.ops)
     if by == "module":
-        names = top.module_names(ops)
+        names = op_costs.module_names(ops)
     elif by == "kind":
         names = op_kinds(ops)
     else:
         names = ops[by].fill_null(f"(no {by})").gather(owners)
-    if top.on_accelerator(trace):
+    if op_costs.on_accelerator(trace):
         working, work = ops.select(is_device_work).to_series(), pl.col("duration_ns")
     else:
         working, work = _host_work(ops), pl.col("self_ns")
@@ -49,23 +48,8 @@ def side(trace: Trace, by: str) -> Side:
         _gaps(ops, working, bounds),
         gap_name=ops["gap_module"].fill_null(names) if by == "module" else names,
     )
-    peaks = memory.peaks(trace, lifetimes.levels(trace.allocations)).to_dicts()
-    # An accelerator's memory is the scarce one, even where the host holds more.
-    peak = min(peaks, key=lambda row: device_kind(row["device"] or "cpu") == "cpu", default=None)
-    length_ns = pl.col("end_ns") - pl.col("start_ns")
-    steps = bounds.group_by("step").agg(ns=length_ns.max(), ranks=pl.len())
-    return Side(trace, costs, steps, peak)
-
-
-def _step_bounds(trace: Trace) -> pl.DataFrame:
-    """Of each step that has ops. Python can take long before the first, as to load a batch.
-
-    The time in which an accelerator still runs the step before is that step's.
-    """
-    ran = step_times.op_spans(trace.ops)
-    steps = step_times.measured(trace, ran).join(ran, on=STEP_KEY, how="semi")
-    start_ns = pl.max_horizontal("start_ns", "behind_ns")
-    return steps.select(*STEP_KEY, start_ns=start_ns, end_ns=pl.max_horizontal("end_ns", start_ns))
+    steps = bounds.group_by("step").agg(ns=intervals.length_ns.max(), ranks=pl.len())
+    return Side(trace, costs, steps, peaks.scarcest(peaks.by_step(trace)))
 
 
 def _host_work(ops: pl.DataFrame) -> pl.Series:
@@ -81,20 +65,16 @@ def _gaps(ops: pl.DataFrame, working: pl.Series, bounds: pl.DataFrame) -> pl.Ser
     Where that op has no module, the gap goes to the op before, if that has one in the same phase.
     """
     work = ops.select(*STEP_KEY, "id", "start_ns", end_ns).filter(working)
-    gaps = devices.gaps_in(work, bounds)
+    idle = gaps.in_steps(work, bounds)
     named, phase = ops["module"].is_not_null(), ops["phase"]
-    after, before = gaps["id"], gaps["before"]
+    after, before = idle["next"], idle["previous"]
     placed = named | ops["gap_module"].is_not_null()
     leaving = (
         named.gather(before) & ~placed.gather(after) & (phase.gather(before) == phase.gather(after))
     )
-    charged = pl.when(leaving | after.is_null()).then("before").otherwise("id")
-    sums = gaps.group_by(op_id=charged).agg(pl.col("gap_ns").sum()).drop_nulls()
-    return (
-        pl.zeros(len(ops), pl.Int64, eager=True)
-        .scatter(sums["op_id"], sums["gap_ns"])
-        .alias("gap_ns")
-    )
+    charged = pl.when(leaving | after.is_null()).then("previous").otherwise("next")
+    sums = idle.group_by(op_id=charged).agg(pl.col("gap_ns").sum()).drop_nulls()
+    return intervals.by_row(sums["op_id"], sums["gap_ns"], len(ops))
 
 
 def spread(name: str, steps: int) -> pl.Expr:
@@ -108,12 +88,12 @@ def times(of: Side, by: str) -> pl.DataFrame:
     """Per name, medians over steps of the mean over ranks: `ns`, its `gap_ns`, and `variance`."""
     ops = of.ops.filter(pl.col("kind") != "wait")
     work = ops.group_by("name", "step").agg(pl.col("work_ns").sum())
-    gaps = (
+    idle = (
         ops.filter(pl.col("gap_ns") > 0)
         .group_by("step", name="gap_name")
         .agg(pl.col("gap_ns").sum())
     )
-    sums = pl.concat([work, gaps], how="diagonal").group_by("name", "step").sum()
+    sums = pl.concat([work, idle], how="diagonal").group_by("name", "step").sum()
     if by != "module":
         between = sums.group_by("step").agg(pl.col("gap_ns").sum(), name=pl.lit(BETWEEN_OPS))
         parts = [sums.drop("gap_ns"), between.filter(pl.col("gap_ns") > 0)]
@@ -134,8 +114,7 @@ def times(of: Side, by: str) -> pl.DataFrame:
 
 def sizes(of: Side, by: str) -> pl.DataFrame:
     """Per name, in the step and allocator of the peak: bytes held at it, allocated, and owned."""
-    buffers = of.trace.allocations
-    buffers = buffers.filter(in_allocator(of.peak)) if of.peak else buffers.clear()
+    buffers = buffers_of(of.trace, of.peak.key) if of.peak else conform("allocations")
     maker, size = of.ops["name"].gather(buffers["op_id"]), pl.col("bytes")
     unknown = (
         pl.when(lifetimes.held_before).then(pl.lit(HELD_BEFORE)).otherwise(pl.lit(f"(no {by})"))
@@ -145,7 +124,7 @@ def sizes(of: Side, by: str) -> pl.DataFrame:
         buffers.with_columns(name=pl.coalesce(*own, maker, unknown))
         .group_by("name")
         .agg(
-            held=(size * live_after(of.peak["order"] if of.peak else None)).sum(),
+            held=(size * live_after(of.peak.order if of.peak else None)).sum(),
             allocated=(size * ~lifetimes.held_before).sum(),
             owned=size.sum(),
         )

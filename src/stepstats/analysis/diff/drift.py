@@ -6,8 +6,8 @@ from typing import cast
 
 import polars as pl
 
-from stepstats.analysis import top
 from stepstats.analysis.diff.costs import Side, spread
+from stepstats.analysis.measures import op_costs
 
 MIN_STEPS = 3
 MIN_CELLS = 5
@@ -40,7 +40,7 @@ def drift_between(base: Side, new: Side) -> Drift:
     typical_op = _typical_change(*cells)
 
     # The probe runs on the host, and says nothing of an accelerator.
-    on_host = not any(top.on_accelerator(side.trace) for side in (base, new))
+    on_host = not any(op_costs.on_accelerator(side.trace) for side in (base, new))
     probed = on_host and all((rows["probe_ns"].fill_null(0) > 0).all() for rows in steps)
     probe = _change(steps, "paced_probe_ns") if probed else None
     if probed:

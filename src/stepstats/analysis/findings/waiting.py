@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from stepstats.analysis import top
 from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import Ranked, ranked
-from stepstats.analysis.measures import devices
+from stepstats.analysis.measures import idle, op_costs
+from stepstats.analysis.measures.idle import DEVICE_KEY
 from stepstats.trace import intervals, units
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import HOST_WORK_KINDS, STEP_KEY, end_ns, is_device_work, is_host
@@ -18,25 +18,24 @@ MIN_SYNCS = (0.05, 1_000_000)
 MAX_LAUNCH_GAP_NS = 500_000
 MIN_LAUNCH_GAPS = 20
 MAX_SMALL_KERNEL_NS = 50_000
-_KEY = ["rank", "device"]
 
 
 def for_input(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:
     ops = trace.ops
     if not (ops["phase"] == "data").any():
         return None
-    columns = ["id", "kind", "phase", *_KEY, "start_ns", end_ns, "duration_ns"]
+    columns = ["id", "kind", "phase", *DEVICE_KEY, "start_ns", end_ns, "duration_ns"]
     loading = ops.lazy().filter(is_host, phase="data").select(columns).collect()
-    if top.on_accelerator(trace):
+    if op_costs.on_accelerator(trace):
         waits = gaps.filter(cause="data_loader")
     elif loading["duration_ns"].sum() < MIN_INPUT[0] * observed_ns:
         return None
     else:
-        # Loading beside other work holds nothing up.
+        # Loading that runs beside other work delays nothing, so only the rest is a wait.
         other = pl.col("kind").is_in(HOST_WORK_KINDS) & pl.col("phase").ne_missing("data")
         waits = intervals.merged(loading, ["rank"])
         hidden_ns = intervals.overlap_ns(waits, ops.select(columns).filter(other), ["rank"])
-        waits = waits.with_columns(idle_ns=pl.col("end_ns") - pl.col("start_ns") - hidden_ns)
+        waits = waits.with_columns(idle_ns=intervals.length_ns - hidden_ns)
     if not (worst := _worst(trace, waits, observed_ns, MIN_INPUT)):
         return None
     own = loading.filter(rank=worst["rank"])
@@ -53,7 +52,7 @@ def for_input(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | No
 
 
 def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:
-    short = pl.col("end_ns") - pl.col("start_ns") <= MAX_LAUNCH_GAP_NS
+    short = intervals.length_ns <= MAX_LAUNCH_GAP_NS
     gaps = gaps.filter("between_work", short, cause="launches")
     if not (worst := _worst(trace, gaps, observed_ns, MIN_LAUNCHES)):
         return None
@@ -109,24 +108,29 @@ def after_syncs(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | 
 
 
 def _lost_leads(ops: pl.DataFrame) -> pl.DataFrame:
-    """Per wait and device, `lead_ns`: how much queued work the host sat out, launching nothing."""
-    work = ops.select(*_KEY, "kind", "parent", "start_ns", end_ns).filter(is_device_work)
-    launches = work.select(*_KEY, launched_ns=ops["start_ns"].gather(work["parent"])).drop_nulls()
+    """Per wait and device, `lead_ns`: the device's work that ran while the host only waited.
+
+    Without the wait, the host would have been that far ahead of the device.
+    """
+    work = ops.select(*DEVICE_KEY, "kind", "parent", "start_ns", end_ns).filter(is_device_work)
+    launches = work.select(
+        *DEVICE_KEY, launched_ns=ops["start_ns"].gather(work["parent"])
+    ).drop_nulls()
     last_calls = (
         ops.lazy().filter(is_host).group_by(STEP_KEY).agg(last_ns=pl.col("start_ns").max())
     ).collect()
     waits = (
-        devices.host_waits(ops)
+        idle.host_waits(ops)
         .join(last_calls, on=STEP_KEY)
         # A bare sync that ends a step is most likely the profiler's own.
         .filter(pl.col("parent").is_not_null() | (pl.col("start_ns") < pl.col("last_ns")))
-        .join(work.select(_KEY).unique(), on="rank")
+        .join(work.select(DEVICE_KEY).unique(), on="rank")
         .sort("start_ns")
         .join_asof(
             launches.sort("launched_ns"),
             left_on="start_ns",
             right_on="launched_ns",
-            by=_KEY,
+            by=DEVICE_KEY,
             strategy="forward",
             allow_exact_matches=False,
             check_sortedness=False,
@@ -134,8 +138,10 @@ def _lost_leads(ops: pl.DataFrame) -> pl.DataFrame:
         # If launches went on meanwhile, it was another thread that waited.
         .filter(pl.col("launched_ns") >= pl.col("end_ns"))
     )
-    waits = intervals.merged(waits, _KEY)
-    return waits.select("id", *_KEY, "end_ns", lead_ns=intervals.overlap_ns(waits, work, _KEY))
+    waits = intervals.merged(waits, DEVICE_KEY)
+    return waits.select(
+        "id", *DEVICE_KEY, "end_ns", lead_ns=intervals.overlap_ns(waits, work, DEVICE_KEY)
+    )
 
 
 def _covered_by(leads: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:
@@ -146,13 +152,13 @@ def _covered_by(leads: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:
     gaps = gaps.filter("between_work", pl.col("launched_ns") > pl.col("start_ns"))
     events = pl.concat(
         [
-            leads.select(*_KEY, "lead_ns", time_ns="end_ns"),
-            gaps.select(*_KEY, "idle_ns", time_ns="end_ns"),
+            leads.select(*DEVICE_KEY, "lead_ns", time_ns="end_ns"),
+            gaps.select(*DEVICE_KEY, "idle_ns", time_ns="end_ns"),
         ],
         how="diagonal",
     ).fill_null(0)
     shortfall_ns = (pl.col("idle_ns") - pl.col("lead_ns")).cum_sum().max().clip(lower_bound=0)
-    return events.sort("time_ns").group_by(_KEY).agg(pl.col("idle_ns").sum() - shortfall_ns)
+    return events.sort("time_ns").group_by(DEVICE_KEY).agg(pl.col("idle_ns").sum() - shortfall_ns)
 
 
 def _worst(
@@ -161,8 +167,8 @@ def _worst(
     """The device that waited longest, with times per step, if it waited enough to matter."""
     if waits.is_empty():
         return None
-    sums = waits.group_by(_KEY).agg(pl.col("idle_ns").sum())
-    rank, device, idle_ns = sums.sort(-pl.col("idle_ns"), *_KEY).row(0)
+    sums = waits.group_by(DEVICE_KEY).agg(pl.col("idle_ns").sum())
+    rank, device, idle_ns = sums.sort(-pl.col("idle_ns"), *DEVICE_KEY).row(0)
     steps = _steps(trace, rank)
     if idle_ns < max(least[0] * observed_ns, least[1] * steps):
         return None

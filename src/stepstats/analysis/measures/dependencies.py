@@ -10,15 +10,18 @@ import polars as pl
 
 from stepstats.analysis.measures import step_times
 from stepstats.analysis.measures.step_clock import StepClock
+from stepstats.dialects.gpu import driver
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import end_ns, is_device_work, is_host
 
-# A delay longer than this is more than a hand-over, so something else is looked for to explain it.
+# A hand-over is the delay between an op's being ready and a stream or executor starting it.
+# A longer delay than this is taken for a wait on something else, which is then looked for.
 HANDOVER_NS = 30_000
-# A replay keeps this much of a hand-over. The rest has no cause in the trace, and is its error.
+# A replay keeps at most this much of a hand-over. The rest has no cause in the trace, and shows as
+# the replay's error.
 MAX_HANDOVER_NS = 100_000
 
 
@@ -135,7 +138,7 @@ def build(trace: Trace) -> Graph:
         "parent",
         start=start,
         end=end,
-        # A stream's waits repeat what its order says.
+        # A wait on a stream gets no lane, since the order of the stream's work already implies it.
         lane=pl.when((pl.col("kind") != "wait") & pl.col("lane").is_not_null()).then(
             pl.struct("device", "lane").rank("dense").cast(pl.Int64)
         ),
@@ -174,13 +177,15 @@ def build(trace: Trace) -> Graph:
     # Work that starts while its launch is still running was waiting for that call's own work.
     within_launch = on_device & ~is_end & ~on_device[cause] & ~is_end[cause] & (cause > 0)
     owner[within_launch] = op[cause[within_launch]]
-    # A thread's gaps are its own code. A device's first work can be queued behind what ran before
-    # the trace began. Any other op waits only for what it depends on.
+    # The delay before an op on a stream or under an executor is a hand-over. That before an op on
+    # a thread is not, since Python ran in it. Nor is that before a device's first work, which may
+    # have been queued behind work from before the trace.
     is_handover = ~is_end & (on_device | (lane[op] < 0)) & is_range[owner]
     is_handover[
         rows.filter(is_device_work).group_by("device").agg(pl.col("start").min())["start"]
     ] = False
-    # An earlier step's work stays where it is, and so does the start of what was queued behind it.
+    # A replay cannot move work that ran while the device was still busy with an earlier step, nor
+    # the start of the work that was queued right behind it.
     earlier = (time_ns <= clock.behind_ns) & (clock.behind_ns > 0)
     queued = on_device & (earlier | ~is_end & earlier[cause])
     lag_ns[queued] = 0
@@ -294,7 +299,7 @@ def _sync_links(rows: pl.DataFrame, time_ns: Ints) -> Links:
     )
     last = last.filter((pl.col("kind") == "sync") | blocked)
     on_every_stream = (
-        calls.filter(pl.col("op").str.contains("(Device|Ctx)Synchronize"))
+        calls.filter(driver.waits_for_every_stream(pl.col("op")))
         .join(work.select("lane").unique(), how="cross", maintain_order="left")
         .join_asof(work, on="end", by="lane", check_sortedness=False)
     )

@@ -5,9 +5,10 @@ The host only queues work for an accelerator, so its times then say little about
 
 import polars as pl
 
+from stepstats.dialects.gpu import driver
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import is_kernel, is_on_accelerator
+from stepstats.trace.schema import STEP_KEY, is_kernel, is_on_accelerator
 
 NONE_RECORDED = (
     "an accelerator was in use and the trace has none of its kernels, so the times are the host's "
@@ -19,34 +20,52 @@ STOPPED = (
     "and no finding rests on them; to get all kernels, record fewer or shorter steps, so that "
     "the profiler's activity buffer does not fill, and let the device finish before it stops"
 )
-# The ops without their kernels that it takes: so many, and this share of a step's.
+# Kernels count as stopped once this many ops, and this share of a step's, have lost theirs.
 MIN_LOST, MIN_LOST_SHARE = 10, 0.05
-# Every call of a driver is of kind "launch", and a job on a CPU also asks the driver questions.
-_QUEUES_WORK = "(?i)launch|enqueue|execute|run|memcpy|memset"
 # Ops that agree in these do the same work on the same device.
 _ALIKE = ["rank", "op", "module", "phase", "input_shapes"]
 
 
 def warnings(trace: Trace) -> list[str]:
     """One warning if kernels are missing, on any rank, and otherwise none."""
+    return warnings_from(signs(trace))
+
+
+def signs(trace: Trace) -> pl.DataFrame:
+    """A row per step for `warnings_from`. The rows of a job's files can be put together.
+
+    `has_kernels` and `lacks_kernels` say whether the step's rank has any kernels in this trace, or
+    has none though it used an accelerator. `kernels_stop` marks a step in which they cease.
+    """
     ops = trace.ops
-    launches = ops.lazy().filter(
-        pl.col("kind") == "launch", pl.col("op").str.contains(_QUEUES_WORK)
-    )
-    signs = [
+    # Every call of a driver is of kind "launch", even the questions that a job on a CPU asks it.
+    launches = ops.lazy().filter(pl.col("kind") == "launch", driver.queues_work(pl.col("op")))
+    uses = [
         launches,
         ops.lazy().filter(is_on_accelerator(pl.coalesce("placement", "device"))),
         trace.allocators.lazy().filter(is_on_accelerator(pl.col("device"))),
     ]
-    in_use = set(pl.concat(rows.select("rank").unique() for rows in signs).collect()["rank"])
-    # A memory snapshot has no times to mistake.
+    in_use = set(pl.concat(rows.select("rank").unique() for rows in uses).collect()["rank"])
+    # A rank with no ops, as in a memory snapshot, has no times that could mislead.
     in_use &= set(ops["rank"].unique())
-    if not in_use:
-        return []
-    if in_use - set(ops["rank"].filter(ops.select(is_kernel).to_series()).unique()):
+    with_kernels = set(ops["rank"].filter(ops.select(is_kernel).to_series()).unique())
+    last_step = _step_where_kernels_stop(ops) if with_kernels else None
+    return trace.steps.select(
+        *STEP_KEY,
+        has_kernels=pl.col("rank").is_in(list(with_kernels)),
+        lacks_kernels=pl.col("rank").is_in(list(in_use - with_kernels)),
+        kernels_stop=pl.col("step").eq_missing(pl.lit(last_step, pl.Int64)),
+    )
+
+
+def warnings_from(steps: pl.DataFrame) -> list[str]:
+    step, lacks = pl.col("step"), pl.col("lacks_kernels")
+    if len(steps.filter(lacks & ~pl.col("has_kernels").any().over("rank"))):
         return [NONE_RECORDED]
-    step = _step_where_kernels_stop(ops)
-    return [] if step is None else [STOPPED.format(step=step)]
+    # With a file for each step, the kernels have also stopped if a rank's last files have none.
+    after_last = step > step.filter("has_kernels").max().over("rank")
+    stopped = steps.filter(pl.col("kernels_stop") | (lacks & after_last))["step"]
+    return [STOPPED.format(step=stopped.min())] if len(stopped) else []
 
 
 def _step_where_kernels_stop(ops: pl.DataFrame) -> int | None:

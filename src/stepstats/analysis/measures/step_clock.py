@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import top
-from stepstats.analysis.measures import step_times
+from stepstats.analysis.measures.op_costs import on_accelerator
+from stepstats.analysis.measures.step_times import StepTimes, op_spans
 from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints
 from stepstats.trace.model import Trace
@@ -20,21 +20,20 @@ class StepClock:
     """
 
     def __init__(self, trace: Trace) -> None:
-        ran = step_times.op_spans(trace.ops)
-        spans, behind_ns = ran.select("start_ns", "end_ns"), None
-        if top.on_accelerator(trace):
-            steps = step_times.measured(trace, ran).filter(
-                pl.col("step").is_in(ran["step"].implode())
-            )
+        times = StepTimes(trace)
+        spans, behind_ns = times.ran.select("start_ns", "end_ns"), None
+        has_ops = pl.col("step").is_in(times.ran["step"].implode())
+        if on_accelerator(trace):
+            steps = times.queued.filter(has_ops)
             behind_ns = steps["behind_ns"][0]
         if behind_ns is not None:
-            periods = step_times.periods(steps.drop_nulls("behind_ns")).select(spans.columns)
+            periods = times.periods.filter(has_ops).drop_nulls("behind_ns").select(spans.columns)
             lead = pl.DataFrame({"start_ns": _host_began_ns(trace, steps), "end_ns": behind_ns})
             spans = pl.concat([spans, periods, lead])
         spans = intervals.merged(spans)
         self._starts_ns = spans["start_ns"].to_numpy()
-        self._lengths_ns = (spans["end_ns"] - spans["start_ns"]).to_numpy()
-        # The reading until which the accelerator ran work from before the first step.
+        self._lengths_ns = spans.select(intervals.length_ns).to_series().to_numpy()
+        # What the clock read when the accelerator finished the work from before the first step.
         self.behind_ns = 0 if behind_ns is None else int(self.read(np.array([behind_ns]))[0])
 
     def read(self, times_ns: Ints) -> Ints:
@@ -49,7 +48,7 @@ class StepClock:
 
 def _host_began_ns(trace: Trace, steps: pl.DataFrame) -> int:
     """When the host ended the step before the first, if it took as long as usual between them."""
-    on_host = step_times.op_spans(
+    on_host = op_spans(
         trace.ops.select(*STEP_KEY, "kind", "start_ns", "duration_ns").filter(is_host)
     )
     on_host = on_host.join(steps.select("step", "series"), on="step", maintain_order="left")

@@ -4,15 +4,18 @@ An accelerator runs behind its host, so steps overlap: the host begins one while
 runs the last. What a step adds to the run is the time from the end of the last to its own end.
 """
 
+from functools import cached_property
+
 import polars as pl
 
 from stepstats.trace import intervals
+from stepstats.trace.intervals import length_ns
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import STEP_KEY, end_ns, is_device_work
-from stepstats.trace.steps import with_work_end
+from stepstats.trace.steps import follows_previous, with_work_end
 
-# Work was behind other work if it waited this long after its launch, and this share of the time
-# since its step began.
+# A step's first kernel was queued behind earlier work if it waited at least this long after its
+# launch, and for at least this share of the time since the step began.
 MIN_QUEUED_NS, MIN_QUEUED_SHARE = 1_000_000, 0.05
 _start, _end, _previous_end = pl.col("start_ns"), pl.col("end_ns"), pl.col("previous_end_ns")
 _SPAN = [*STEP_KEY, "start_ns", "end_ns"]
@@ -21,94 +24,140 @@ _SPAN = [*STEP_KEY, "start_ns", "end_ns"]
 def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
     """Per rank and step, the first op's start and the last op's end."""
     ops = ops.select(*STEP_KEY, "kind", "start_ns", end_ns).filter(pl.col("kind") != "wait")
-    return ops.group_by(STEP_KEY).agg(_start.min(), _end.max()).sort(STEP_KEY)
+    return _enclosing(ops)
 
 
-def step_walls(ran: pl.DataFrame) -> pl.DataFrame:
-    """For each of `op_spans`, `wall_ns`: from the first op's start to the last op's end."""
-    return ran.select(*STEP_KEY, wall_ns=_end - _start)
+class StepTimes:
+    """Every way in which a trace's steps are timed. Each is worked out on first use.
+
+    The tables have `rank`, `start_ns` and `end_ns`, and all but `observed` have a row per step.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    @cached_property
+    def ran(self) -> pl.DataFrame:
+        """From the first op's start to the last op's end. A step with no ops is absent."""
+        return op_spans(self._trace.ops)
+
+    @cached_property
+    def bounds(self) -> pl.DataFrame:
+        """What encloses a step's markers and its ops, since kernels can run past the markers."""
+        return _enclosing(self._marked_and_ran)
+
+    @cached_property
+    def queued(self) -> pl.DataFrame:
+        """`bounds`, and how each step stands to the work from before it.
+
+        `series` numbers the runs of steps that have no pause between them. `behind_ns` is when the
+        earlier work ended, or null if that is unknown. `queued_until_ns` is when the step's first
+        kernel began, if it had to wait long after its launch.
+        """
+        ops = self._trace.ops
+        did_work = ops.group_by(STEP_KEY).agg(
+            did_work=((pl.col("kind") == "op") | is_device_work).any()
+        )
+        steps = (
+            with_work_end(self._trace)
+            .select(*STEP_KEY, "previous_end_ns", "work_end_ns")
+            .join(self.bounds, on=STEP_KEY)
+            .join(did_work, on=STEP_KEY, how="left")
+            .join(_first_launched(ops), on=STEP_KEY, how="left")
+            .sort(STEP_KEY)
+        )
+        continues = (follows_previous & _previous_end.is_not_null()).over("rank")
+        steps = steps.with_columns(series=(~continues.fill_null(False)).cum_sum())
+        # A profiler that starts in mid-run finds the device still busy with earlier steps. No end
+        # is recorded for those, so the wait of the first kernel stands in for it.
+        least_ns = (MIN_QUEUED_SHARE * (pl.col("first_ns") - _start)).clip(MIN_QUEUED_NS)
+        steps = steps.with_columns(
+            queued_until_ns=pl.when(pl.col("queued_ns") > least_ns).then("first_ns")
+        )
+        is_lone = pl.len().over("series") == 1
+        return steps.with_columns(
+            pl.col("did_work").fill_null(False),
+            behind_ns=pl.coalesce(_previous_end, pl.when(~is_lone).then("queued_until_ns")),
+        )
+
+    @cached_property
+    def periods(self) -> pl.DataFrame:
+        """From the end of the step before to a step's own end, or else its `bounds`."""
+        return self.queued.with_columns(_period(pl.col("behind_ns")))
+
+    @cached_property
+    def exclusive(self) -> pl.DataFrame:
+        """The `bounds` of steps with ops, less the time that a device spent on the step before."""
+        start_ns = pl.max_horizontal("start_ns", "behind_ns")
+        return self.queued.join(self.ran, on=STEP_KEY, how="semi").select(
+            *STEP_KEY, start_ns=start_ns, end_ns=pl.max_horizontal("end_ns", start_ns)
+        )
+
+    @cached_property
+    def observed(self) -> pl.DataFrame:
+        """The period of each series of steps, taken as one. Shares of time are shares of these.
+
+        It includes the time between steps, and not that in which a device still ran earlier steps.
+        """
+        series = self.queued.group_by("rank", "series", maintain_order=True).agg(
+            pl.col("behind_ns", "queued_until_ns").first(),
+            _start.min(),
+            pl.col("end_ns", "work_end_ns").max(),
+        )
+        return series.select("rank", "queued_until_ns", *_period(pl.col("behind_ns")))
+
+    @cached_property
+    def observed_ns(self) -> int:
+        return _covered_ns(self.observed)
+
+    @property
+    def step_ns(self) -> int | None:
+        """What one more step would add to the run: the median period, on the slowest rank."""
+        if self.ran.is_empty():
+            return None
+        steps = self.queued
+        # A profiler that is stopped just after a step marks one more, in which nothing is run.
+        if steps["did_work"].any():
+            steps = steps.filter("did_work")
+        # A first step can only be timed by its own length, so it counts only if all steps must.
+        periods = steps.with_columns(_period(_previous_end)).filter(
+            _previous_end.is_not_null() | _previous_end.is_null().all().over("rank")
+        )
+        medians = periods.group_by("rank").agg(length_ns.median())["length_ns"]
+        return round(float(max(medians)))
+
+    @property
+    def wall_ns(self) -> int | None:
+        """The sum of `ran`. Ranks run side by side, so each step counts as on its slowest."""
+        longest = self.ran.group_by("step").agg(length_ns.max())["length_ns"]
+        return int(longest.sum()) if len(longest) else None
+
+    @property
+    def elapsed_ns(self) -> int | None:
+        """The time that markers or ops cover on the slowest rank."""
+        return _covered_ns(self._marked_and_ran) if len(self.ran) else None
+
+    @property
+    def _marked_and_ran(self) -> pl.DataFrame:
+        return pl.concat([self._trace.steps.select(_SPAN), self.ran]).drop_nulls()
 
 
-def step_spans(trace: Trace, ran: pl.DataFrame) -> pl.DataFrame:
-    """Each step's marked bounds, and its `op_spans`, which an accelerator can run past."""
-    return pl.concat([trace.steps.select(_SPAN), ran]).drop_nulls()
+def _enclosing(spans: pl.DataFrame) -> pl.DataFrame:
+    return spans.group_by(STEP_KEY).agg(_start.min(), _end.max()).sort(STEP_KEY)
 
 
-def covered_ns(spans: pl.DataFrame) -> int:
+def _period(behind_ns: pl.Expr) -> list[pl.Expr]:
+    """A new start and end: from `behind_ns` to the end of the work, where the former is known."""
+    last_ns = pl.max_horizontal("work_end_ns", behind_ns)
+    return [
+        pl.coalesce(behind_ns, _start).alias("start_ns"),
+        pl.when(behind_ns.is_null()).then(_end).otherwise(last_ns).alias("end_ns"),
+    ]
+
+
+def _covered_ns(spans: pl.DataFrame) -> int:
     """The time that `spans` cover on the slowest rank. Where they overlap, it counts once."""
     return max(intervals.union_ns(spans, ["rank"])["union_ns"], default=0)
-
-
-def measured(trace: Trace, ran: pl.DataFrame) -> pl.DataFrame:
-    """A row per step with times, in order, for the functions below. `ran` is from `op_spans`.
-
-    `start_ns` and `end_ns` enclose its markers and its ops. `behind_ns` is when the work from
-    before it ended, or null: `previous_end_ns`, or else judged by how long its own work was queued.
-    """
-    own = step_spans(trace, ran).group_by(STEP_KEY).agg(_start.min(), _end.max())
-    did_work = trace.ops.group_by(STEP_KEY).agg(
-        did_work=((pl.col("kind") == "op") | is_device_work).any()
-    )
-    steps = (
-        with_work_end(trace)
-        .select(*STEP_KEY, "previous_end_ns", "work_end_ns")
-        .join(own, on=STEP_KEY)
-        .join(did_work, on=STEP_KEY, how="left")
-        .join(_first_launched(trace.ops), on=STEP_KEY, how="left")
-        .sort(STEP_KEY)
-    )
-    follows = ((pl.col("step").diff() == 1) & _previous_end.is_not_null()).over("rank")
-    # A series is a run of steps with no pause between them.
-    steps = steps.with_columns(series=(~follows.fill_null(False)).cum_sum())
-    # A profiler that starts in mid-run finds the device still busy with earlier steps.
-    least_ns = (MIN_QUEUED_SHARE * (pl.col("first_ns") - _start)).clip(lower_bound=MIN_QUEUED_NS)
-    steps = steps.with_columns(
-        queued_until_ns=pl.when(pl.col("queued_ns") > least_ns).then("first_ns")
-    )
-    is_lone = pl.len().over("series") == 1
-    return steps.with_columns(
-        pl.col("did_work").fill_null(False),
-        behind_ns=pl.coalesce(_previous_end, pl.when(~is_lone).then("queued_until_ns")),
-    )
-
-
-def periods(steps: pl.DataFrame) -> pl.DataFrame:
-    """Each of the `measured` steps from the end of the one before, or else its own length."""
-    behind = pl.col("behind_ns")
-    return steps.with_columns(
-        start_ns=pl.coalesce(behind, _start),
-        end_ns=pl.when(behind.is_null())
-        .then(_end)
-        .otherwise(pl.max_horizontal("work_end_ns", behind)),
-    )
-
-
-def step_ns(steps: pl.DataFrame) -> int | None:
-    """What one more of the `measured` steps would add to the run, on the slowest rank."""
-    # A profiler that is stopped just after a step marks one more, in which nothing is run.
-    if steps["did_work"].any():
-        steps = steps.filter("did_work")
-    # A first step's own length is no guide where others can be timed from end to end.
-    rows = periods(steps.with_columns(behind_ns=_previous_end)).filter(
-        _previous_end.is_not_null() | _previous_end.is_null().all().over("rank")
-    )
-    medians = rows.group_by("rank").agg(ns=(_end - _start).median())["ns"]
-    return round(max(medians)) if len(medians) else None
-
-
-def observed(steps: pl.DataFrame) -> pl.DataFrame:
-    """The stretch that each series of `measured` steps takes up. Shares are shares of these.
-
-    It includes the time between steps, and not that in which a device still ran earlier steps.
-    """
-    behind = pl.col("behind_ns").first()
-    return steps.group_by("rank", "series", maintain_order=True).agg(
-        pl.col("queued_until_ns").first(),
-        start_ns=pl.coalesce(behind, _start.min()),
-        end_ns=pl.when(behind.is_null())
-        .then(_end.max())
-        .otherwise(pl.max_horizontal(pl.col("work_end_ns").max(), behind)),
-    )
 
 
 def _first_launched(ops: pl.DataFrame) -> pl.DataFrame:

@@ -8,9 +8,11 @@ from typing import TypedDict, cast
 
 import polars as pl
 
+from stepstats.analysis.measures import missing_kernels
 from stepstats.analysis.ranks.digest import Digest
 from stepstats.trace import intervals, units
 from stepstats.trace.schema import STEP_KEY
+from stepstats.trace.steps import follows_previous
 
 # A straggler is late by this share of the step, and by MIN_LATE_NS, in MOST_STEPS of the steps
 # and in more of them than chance would give.
@@ -69,14 +71,13 @@ class Ranks(TypedDict):
 
 
 def compare(job: Digest, warnings: Sequence[str] = (), step: int | None = None) -> Ranks:
-    notes = list(warnings)
-    follows = pl.col("step").diff() == 1
+    notes = [*warnings, *missing_kernels.warnings_from(job.steps)]
     pause_ns = (pl.col("start_ns") - pl.col("end_ns").shift()).clip(lower_bound=0)
     steps = job.steps.sort(STEP_KEY).with_columns(
-        step_ns=pl.col("end_ns") - pl.col("start_ns"),
-        pause_ns=pl.when(follows).then(pause_ns).over("rank"),
+        step_ns=intervals.length_ns,
+        pause_ns=pl.when(follows_previous).then(pause_ns).over("rank"),
     )
-    # The first step has no pause to go by, and may have had one like the rest.
+    # The pause before a rank's first step is not in the trace, so all steps go by the usual one.
     steps = steps.with_columns(usual_pause_ns=_lower_median(pl.col("pause_ns")).fill_null(0))
     _note_absences(steps, notes)
     waits = _waits(steps, job.collectives, notes)
@@ -171,13 +172,15 @@ def _late_ranks(steps: pl.DataFrame) -> pl.DataFrame:
         bar_ns=(pl.col("step_ns").median().over("step") * share).clip(lower_bound=MIN_LATE_NS),
         slower_ns=own_ns - _lower_median(own_ns).over("step"),
     )
-    # A recorder saves between steps, at a pace that varies, and so moves each rank's arrival. A
-    # rank's own time in the step is free of that, so a steady excess there counts by itself.
-    # Lateness with no such excess has to outlast a whole pause.
+    # A recorder that saves between steps makes each rank late by a varying amount. A rank's own
+    # time within the step is not affected, so it holds up the others if that time is longer than
+    # theirs, either steadily or while it is also late. If its own time is no longer than theirs,
+    # it must be late by more than a whole pause between steps.
     slower = pl.col("slower_ns")
     steady = slower.std() < slower.mean() * STEADY_SPREAD
     held_up = ((slower > bar) & (steady | (late > bar))) | (late > bar + pl.col("usual_pause_ns"))
-    # Two standard deviations above what tossing a coin gives, or else every step.
+    # By chance a rank is late in half of the steps. It must beat that by two standard deviations,
+    # or where there are too few steps for that, be late in all.
     count = pl.col("len")
     needed = (count / 2 + count.sqrt()).clip(count * MOST_STEPS, count)
     return (

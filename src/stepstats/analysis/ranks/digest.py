@@ -5,23 +5,32 @@ from typing import NamedTuple
 
 import polars as pl
 
-from stepstats.analysis import memory
-from stepstats.trace import intervals, lifetimes
+from stepstats.analysis.measures import gaps, missing_kernels, peaks
+from stepstats.analysis.measures.step_times import StepTimes
+from stepstats.trace import intervals
+from stepstats.trace.intervals import length_ns
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import HOST_WORK_KINDS, STEP_KEY, end_ns, is_device_work, is_host
+from stepstats.trace.schema import (
+    HOST_WORK_KINDS,
+    POINT_TO_POINT_CALLS,
+    STEP_KEY,
+    end_ns,
+    is_device_work,
+    is_host,
+)
 
 # An activity that takes less of its step than this cannot explain a straggler.
 MIN_ACTIVITY_SHARE = 0.001
 
 _kind, _op = pl.col("kind"), pl.col("op")
 _communicates = _kind.is_in(["collective", "transfer"])
-_POINT_TO_POINT = r"^(gloo:|nccl:|c10d::)(send|recv)|^collective-permute"
 
 
 class Digest(NamedTuple):
     """Each table starts with `rank` and `step`. Times are on that rank's own clock."""
 
-    # The trace's steps, with compute_ns, communication_ns, overlap_ns, and the peak_ columns.
+    # The trace's steps, with compute_ns, communication_ns, overlap_ns, the peak_ columns and the
+    # columns of `missing_kernels.signs`.
     steps: pl.DataFrame
     # channel, turn, start_ns, duration_ns. A channel's collectives run in one order on all ranks.
     collectives: pl.DataFrame
@@ -32,13 +41,14 @@ class Digest(NamedTuple):
 def digest(trace: Trace) -> Digest:
     spans = trace.ops.select(*STEP_KEY, "id", "kind", "phase", "start_ns", end_ns)
     steps = _with_times(trace, spans).join(_peaks(trace), on=STEP_KEY, how="left")
+    steps = steps.join(missing_kernels.signs(trace), on=STEP_KEY, how="left")
     activities = (
         pl.concat([_work(trace), _gaps(trace, spans)])
-        .join(steps.select(*STEP_KEY, step_ns=pl.col("end_ns") - pl.col("start_ns")), on=STEP_KEY)
+        .join(steps.select(*STEP_KEY, step_ns=length_ns), on=STEP_KEY)
         .filter(pl.col("time_ns") > pl.col("step_ns") * MIN_ACTIVITY_SHARE)
         .drop("step_ns")
     )
-    return Digest(steps, _collectives(trace.ops), activities)
+    return Digest(steps, _collectives(trace), activities)
 
 
 def merged(digests: Sequence[Digest]) -> Digest:
@@ -67,9 +77,8 @@ def _with_times(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
 
 def _peaks(trace: Trace) -> pl.DataFrame:
     """Each step's highest peak in the scarcest memory: an accelerator's, if it has one."""
-    peaks = memory.peaks(trace, lifetimes.levels(trace.allocations))
     return (
-        peaks.sort(pl.col("device").str.contains("CPU:"), maintain_order=True)
+        peaks.scarcest_first(peaks.by_step(trace))
         .unique(STEP_KEY, keep="first")
         .select(
             *STEP_KEY,
@@ -81,30 +90,26 @@ def _peaks(trace: Trace) -> pl.DataFrame:
     )
 
 
-def _collectives(ops: pl.DataFrame) -> pl.DataFrame:
-    is_collective = (_kind == "collective") | (_kind == "transfer") & _op.str.starts_with("gloo:")
-    rows = ops.filter(is_collective)
-    if rows.is_empty():
-        ops = rows
-
-    def within(pattern: str) -> pl.Series:
-        return intervals.nearest(ops["parent"], ops["op"].str.contains(pattern)).gather(rows["id"])
-
-    # A reduction has one size on all its ranks. That keeps different groups' apart, and also
-    # those that gloo's threads took up in a different order.
-    size = ops["input_shapes"].gather(within("^(gloo|nccl):all_reduce"))
-    # One NCCL kernel serves several kinds of call.
-    call = ops["op"].gather(within("^nccl:"))
+def _collectives(trace: Trace) -> pl.DataFrame:
+    ops, call = trace.ops, pl.col("call")
+    # An all-reduce has one size on all its ranks. That tells those of different groups apart, and
+    # also those that a backend's threads took up in a different order on each rank.
+    facts = trace.collectives.select(
+        "op_id", call, size=pl.when(call == "all_reduce").then("elements")
+    )
     # Only two ranks take part in a send, so it says nothing of the rest.
-    rows = rows.with_columns(size=size, call=call).filter(within(_POINT_TO_POINT).is_null())
+    facts = facts.filter(~call.is_in(POINT_TO_POINT_CALLS).fill_null(False))
+    rows = ops[facts["op_id"]].hstack(facts).filter(_communicates)
     # Streams race each other, but the host launches in the program's order.
     launched_ns = ops["start_ns"].gather(rows["parent"]).fill_null(rows["start_ns"])
     rows = rows.with_columns(launched_ns=launched_ns).sort("launched_ns", "start_ns", "id")
-    # NCCL has a stream for each process group. Its number differs by rank; its first use does not.
+    # Each process group has a stream of its own. A stream's number differs from rank to rank, so
+    # streams are matched by the order in which they are first used.
     first_use = pl.col("row").min().over(*STEP_KEY, "device", "lane")
     rows = rows.with_row_index("row").with_columns(first_use=first_use)
     stream = pl.col("first_use").rank("dense").over(STEP_KEY).cast(pl.String)
     where = pl.when(_kind == "collective").then(stream)
+    # One kernel can serve several kinds of call, so the channel has both names.
     return rows.with_columns(
         channel=pl.concat_str(_op, "call", where, "size", separator=" ", ignore_nulls=True)
     ).select(
@@ -145,21 +150,16 @@ def _work(trace: Trace) -> pl.DataFrame:
 
 def _gaps(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
     """Time in which the host ran no op and no collective was under way, by the op that ended it."""
-    work = intervals.merged(spans.filter(_kind.is_in(HOST_WORK_KINDS)), STEP_KEY)
-    gaps = (
-        work.with_columns(since_ns=pl.col("end_ns").shift().over(STEP_KEY))
-        .join(trace.steps.select(*STEP_KEY, began_ns="start_ns"), on=STEP_KEY)
-        .select(*STEP_KEY, "id", start_ns=pl.coalesce("since_ns", "began_ns"), end_ns="start_ns")
-        .filter(pl.col("end_ns") > pl.col("start_ns"))
-    )
-    busy_ns = intervals.overlap_ns(gaps, spans.filter(_communicates), STEP_KEY)
-    following = trace.ops.select(pl.col("op", "module", "line").gather(gaps["id"]))
+    work = spans.filter(_kind.is_in(HOST_WORK_KINDS), length_ns > 0)
+    idle = gaps.in_steps(work, StepTimes(trace).bounds).drop_nulls("next")
+    busy_ns = intervals.overlap_ns(idle, spans.filter(_communicates), STEP_KEY)
+    following = trace.ops.select(pl.col("op", "module", "line").gather(idle["next"]))
     name = pl.concat_str(
         "before " + _op, " in " + pl.col("module"), " at " + pl.col("line"), ignore_nulls=True
     )
     return (
-        gaps.hstack(following)
-        .with_columns(time_ns=pl.col("end_ns") - pl.col("start_ns") - busy_ns)
+        idle.hstack(following)
+        .with_columns(time_ns=pl.col("gap_ns") - busy_ns)
         .group_by(*STEP_KEY, "op", "module", "line")
         .agg(pl.col("time_ns").sum())
         .select(*STEP_KEY, on=pl.lit("host"), by=pl.lit("gap"), name=name, time_ns="time_ns")

@@ -1,0 +1,87 @@
+"""What each op cost in time, memory and FLOPs, in a form that any grouping can sum."""
+
+import polars as pl
+
+from stepstats.trace import intervals
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import is_device_work, is_host, is_kernel
+from stepstats.trace.scopes import module_or_phase
+
+# The sum of each of these is null for a group in which no op has a value.
+SUMMED = (
+    "self_ns",
+    "device_ns",
+    "forward_ns",
+    "backward_ns",
+    "allocated_bytes",
+    "flops",
+    "moved_bytes",
+    "flops_ns",
+)
+
+
+def on_accelerator(trace: Trace) -> bool:
+    """Whether costs are an accelerator's times. Its copies alone say nothing of them."""
+    return bool(trace.ops.select(is_kernel.any()).item())
+
+
+def work_ns(trace: Trace) -> pl.Expr:
+    """The column that says what an op cost: accelerator time if it has kernels, else host."""
+    return pl.col("device_ns" if on_accelerator(trace) else "self_ns")
+
+
+def owners(ops: pl.DataFrame) -> pl.Series:
+    """For device work the op that launched it, and for any other row its own id."""
+    launcher = intervals.nearest(ops["parent"], ops["kind"].is_in(["op", "range"]))
+    return ops.select(pl.when(is_device_work).then(launcher).fill_null(pl.col("id"))).to_series()
+
+
+def per_op(trace: Trace) -> pl.DataFrame:
+    """A row per op with what it alone cost, so that rows can be summed in any grouping.
+
+    `owner` is the op that launched the row's device work, and otherwise the row itself.
+    """
+    ops = trace.ops
+    allocated = (
+        trace.buffers.rows.drop_nulls(["op_id", "alloc_ns"])
+        .group_by("op_id")
+        .agg(pl.col("bytes").sum())
+    )
+    allocated_bytes = pl.repeat(
+        None if trace.allocators.is_empty() else 0, len(ops), dtype=pl.Int64, eager=True
+    ).scatter(allocated["op_id"], allocated["bytes"])
+    device_ns = pl.when(on_accelerator(trace)).then(pl.col("duration_ns") * is_device_work)
+    work, phase = work_ns(trace), pl.col("phase")
+    has_formula = intervals.nearest(ops["parent"], ops["flops"].is_not_null()).is_not_null()
+    return ops.select(
+        "kind",
+        "phase",
+        "duration_ns",
+        "flops",
+        "moved_bytes",
+        owner=owners(ops),
+        self_ns=pl.when(is_host).then("self_ns").otherwise(0),
+        device_ns=device_ns,
+        allocated_bytes=allocated_bytes,
+    ).with_columns(
+        forward_ns=pl.when(phase == "forward").then(work).otherwise(0),
+        backward_ns=pl.when(phase == "backward").then(work).otherwise(0),
+        flops_ns=pl.when(has_formula).then(work),
+        count=(pl.col("owner") == pl.int_range(pl.len())) & (pl.col("kind") != "wait"),
+    )
+
+
+def module_names(ops: pl.DataFrame) -> pl.Series:
+    return ops.select(module_or_phase).to_series()
+
+
+def by_name(costs: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
+    """The rows of `per_op`, summed by a `name` for each."""
+    return (
+        costs.with_columns(name=names).filter(pl.col("kind") != "wait").group_by("name").agg(sums())
+    )
+
+
+def sums() -> list[pl.Expr]:
+    known = (pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()) for name in SUMMED)
+    return [pl.col("count").sum(), *known]
