@@ -115,10 +115,7 @@ export function drawHead(
 }
 
 function label(lanes: Lanes, op: number): string {
-  const name = lanes.labels[lanes.op[op]].replace(
-    /^aten::|^autograd::engine::evaluate_function: /,
-    "",
-  );
+  const name = lanes.short_labels[lanes.op[op]];
   return lanes.module[op] < 0 ? name : `${name} · ${lanes.texts[lanes.module[op]]}`;
 }
 

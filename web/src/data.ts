@@ -1,33 +1,19 @@
-/** What views/report/data.py puts in the page. Times count from the start of their step. */
+// Generated from views/report/payload.py by scripts/generate_page_types.py. Do not edit.
 
-type Maybe<T> = T | null;
-
+/** `peak` is that of the scarcest memory. `opening_step` is a position in `steps`. */
 export interface Report {
   title: string;
   summary: Summary;
+  top_ops: LabelledCost[];
+  peak: Peak | null;
+  peak_holders: NamedHolder[];
   failures: string[];
   steps: Step[];
   opening_step: number;
-  job: Maybe<Job>;
-  diff: Maybe<Changes>;
+  job: Job | null;
+  diff: Diff | null;
   thinned: string[];
-  missing: { memory: string; modules: string; kernels: string[] };
-}
-
-/** Several ranks. Each list by step follows `steps`. */
-export interface Job {
-  steps: number[];
-  omitted_steps: number;
-  ranks: {
-    rank: number;
-    waiting_by_step_ns: Maybe<number>[];
-    compute_by_step_ns: Maybe<number>[];
-  }[];
-  has_waiting: boolean;
-  stragglers: number[];
-  verdict: string;
-  causes: string[];
-  warnings: string[];
+  missing: Missing;
 }
 
 export interface Summary {
@@ -35,7 +21,9 @@ export interface Summary {
   steps: number;
   ranks: number;
   ops: number;
-  step_ns: Maybe<number>;
+  step_ns: number | null;
+  wall_ns: number | null;
+  elapsed_ns: number | null;
   devices: Device[];
   kernels_missing: boolean;
   time_on: string;
@@ -44,67 +32,177 @@ export interface Summary {
   modules: Cost[];
   top_ops: Cost[];
   peaks: Peak[];
+  out_of_memory: Failure[];
   findings: Finding[];
   warnings: string[];
 }
 
-export interface Device {
+export interface LabelledCost {
   name: string;
-  rank: number;
-  busy_ns: number;
-  busy_share: Maybe<number>;
-  compute_ns: Maybe<number>;
-  copy_ns: Maybe<number>;
-  communication_ns: Maybe<number>;
-  idle_causes_ns: Maybe<Record<string, number>>;
-}
-
-export interface Cost {
-  name: string;
-  label?: string;
   time_ns: number;
   forward_ns: number;
   backward_ns: number;
+  label: string;
 }
 
 export interface Peak {
+  name: string;
   device: string;
+  rank: number;
   step: number;
   peak_bytes: number;
-  baseline_bytes: Maybe<number>;
-  peak_op: Maybe<{ op: string }>;
+  baseline_bytes: number | null;
+  peak_op: Place | null;
   inferred: string[];
-  by_category: { name: Maybe<string>; bytes: number }[];
+  by_category: Group[];
   largest_holders: Holder[];
+  scarcest: boolean;
 }
 
-export interface Finding {
-  kind: string;
-  title: string;
-  module: Maybe<string>;
-  line: Maybe<string>;
-  saving_ns: Maybe<number>;
-  saving_bytes: Maybe<number>;
-  cost_ns: Maybe<number>;
-  change: string;
+export interface NamedHolder {
+  node: string | null;
+  op: string | null;
+  module: string | null;
+  line: string | null;
+  phase: string | null;
+  bytes: number;
+  category: string | null;
+  label: string | null;
+  dtype: string | null;
+  shape: number[] | null;
+  alloc_ns: number | null;
+  free_ns: number | null;
+  name: string;
 }
 
 export interface Step {
   rank: number;
   step: number;
   length_ns: number;
-  timeline: Maybe<Lanes>;
+  timeline: Lanes | null;
   modules: Module[];
   ops: OpRow[];
-  graph: Maybe<Flow>;
+  graph: Flow | null;
   allocators: Allocator[];
 }
 
-/** Columns with an entry per op, by row and then by start. Texts are positions in `texts`. */
+/** Several ranks. Each list by step follows `steps`. */
+export interface Job {
+  steps: number[];
+  omitted_steps: number;
+  ranks: JobRank[];
+  has_waiting: boolean;
+  stragglers: number[];
+  verdict: string;
+  causes: string[];
+  warnings: string[];
+}
+
+export interface Diff {
+  by: string;
+  time: TimeChange | null;
+  peak: PeakChange | null;
+  rows: Change[];
+  omitted_rows: number;
+  budgets: Budget[];
+  warnings: string[];
+}
+
+/** What the page says where the trace lacks something. */
+export interface Missing {
+  memory: string;
+  modules: string;
+  kernels: string[];
+}
+
+/** All that follows `busy_share` is null for a CPU. */
+export interface Device {
+  name: string;
+  kind: string;
+  rank: number;
+  busy_ns: number;
+  busy_share: number | null;
+  compute_ns: number | null;
+  copy_ns: number | null;
+  communication_ns: number | null;
+  idle_ns: number | null;
+  idle_outside_ns: number | null;
+  idle_causes_ns: Record<string, number> | null;
+}
+
+/** Time on the accelerator if the trace has one, else on the host, summed over steps. */
+export interface Cost {
+  name: string;
+  time_ns: number;
+  forward_ns: number;
+  backward_ns: number;
+}
+
+export interface Failure {
+  rank: number;
+  step: number;
+  device: string | null;
+  full_device: string | null;
+  allocator: string | null;
+  requested_bytes: number | null;
+  op: Place | null;
+  message: string | null;
+  held_bytes: number | null;
+  baseline_bytes: number | null;
+  inferred: string[];
+  holders: Holder[];
+  by_category: Group[];
+}
+
+/** The evidence is measured. Savings and costs are estimates, and times are per step. */
+export interface Finding {
+  kind: string;
+  title: string;
+  evidence: Input | Launches | Syncs | Python | Growth | Checkpoint | Kept | Fragmentation;
+  module: string | null;
+  line: string | null;
+  saving_ns: number | null;
+  saving_bytes: number | null;
+  cost_ns: number | null;
+  change: string;
+}
+
+/** An op, and where in the model it is. */
+export interface Place {
+  node: string | null;
+  op: string | null;
+  module: string | null;
+  line: string | null;
+  phase: string | null;
+}
+
+export interface Group {
+  name: string | null;
+  bytes: number;
+  count: number;
+}
+
+export interface Holder {
+  node: string | null;
+  op: string | null;
+  module: string | null;
+  line: string | null;
+  phase: string | null;
+  bytes: number;
+  category: string | null;
+  label: string | null;
+  dtype: string | null;
+  shape: number[] | null;
+  alloc_ns: number | null;
+  free_ns: number | null;
+}
+
+/** Columns with an entry per op, by row and then by start. A text is a position in `texts`, or -1 for none. `labels` and `short_labels` follow `texts`. */
 export interface Lanes {
-  rows: { lane: string; depth: number; count: number }[];
+  rows: LaneRow[];
   texts: string[];
   labels: string[];
+  short_labels: string[];
   op: number[];
   module: number[];
   phase: number[];
@@ -116,88 +214,238 @@ export interface Lanes {
   critical: number[];
 }
 
-export type Module = { name: string; parent: string } & Record<
-  `${"all" | "forward" | "backward"}_${"ns" | "bytes"}`,
-  Maybe<number>
->;
+/** A module with its submodules, in all and for each pass. */
+export interface Module {
+  name: string;
+  parent: string;
+  all_ns: number | null;
+  all_bytes: number | null;
+  forward_ns: number | null;
+  forward_bytes: number | null;
+  backward_ns: number | null;
+  backward_bytes: number | null;
+}
 
 export interface OpRow {
   op: string;
   label: string;
-  module: Maybe<string>;
-  phase: Maybe<string>;
-  input_shapes: Maybe<string>;
+  module: string | null;
+  phase: string | null;
+  input_shapes: string | null;
   count: number;
   self_ns: number;
-  device_ns: Maybe<number>;
-  allocated_bytes: Maybe<number>;
-  flops: Maybe<number>;
-  flops_per_s: Maybe<number>;
+  device_ns: number | null;
+  allocated_bytes: number | null;
+  flops: number | null;
+  moved_bytes: number | null;
+  flops_per_s: number | null;
 }
 
 export interface Flow {
-  nodes: { name: string; time_ns: number }[];
-  links: { source: string; target: string; bytes: Maybe<number> }[];
+  nodes: FlowNode[];
+  links: FlowLink[];
 }
 
-export interface Holder {
-  bytes: number;
-  label: Maybe<string>;
-  category: Maybe<string>;
-  node: Maybe<string>;
-  op: Maybe<string>;
-  module: Maybe<string>;
-  phase: Maybe<string>;
-  line: Maybe<string>;
-  shape: Maybe<number[]>;
-  alloc_ns: Maybe<number>;
-  free_ns: Maybe<number>;
-}
-
-interface Levels {
-  time_ns: number[];
-  held_bytes: number[];
-}
-
+/** `moments` are the memory view's points, and `curve` has the timeline's finer ones. */
 export interface Allocator {
   name: string;
   device: string;
   inferred: boolean;
   baseline_known: boolean;
   baseline_inferred: boolean;
-  counter: Maybe<string>;
-  counter_peak_bytes: Maybe<number>;
+  counter: string | null;
+  counter_peak_bytes: number | null;
   peak_moment: number;
   moments: Levels;
   curve: Levels;
-  stacks: Record<"category" | "module", { name: Maybe<string>; held_bytes: number[] }[]>;
-  /** Each is held from moment `first` up to, and not at, moment `until`. */
-  buffers: (Holder & { first: number; until: number })[];
+  stacks: Stacks;
+  buffers: Buffer[];
 }
 
-export interface Changes {
-  by: string;
-  time: Maybe<{ base_ns: number; new_ns: number; noise_ns: Maybe<number>; net_change: number }>;
-  peak: Maybe<{ base_bytes: number; new_bytes: number; base_basis: string; new_basis: string }>;
-  rows: Change[];
-  warnings: string[];
+export interface JobRank {
+  rank: number;
+  waiting_by_step_ns: (number | null)[];
+  compute_by_step_ns: (number | null)[];
 }
 
+/** The median step. Changes are relative, and `drift` is that of the typical op. */
+export interface TimeChange {
+  base_ns: number;
+  new_ns: number;
+  noise_ns: number | null;
+  drift: number | null;
+  probe_change: number | null;
+  net_change: number;
+  base_steps: number;
+  new_steps: number;
+}
+
+/** A basis is "measured", "inferred" or "lower bound". */
+export interface PeakChange {
+  base_bytes: number;
+  new_bytes: number;
+  base_device: string;
+  new_device: string;
+  base_basis: string;
+  new_basis: string;
+}
+
+/** Per step, and without submodules. Times include the gaps. */
 export interface Change {
   name: string;
+  base_name: string | null;
   status: string;
-  base_ns: Maybe<number>;
-  new_ns: Maybe<number>;
-  change_ns: Maybe<number>;
-  significant: Maybe<boolean>;
-  base_held_bytes: Maybe<number>;
-  new_held_bytes: Maybe<number>;
+  base_ns: number | null;
+  new_ns: number | null;
+  change_ns: number | null;
+  gap_change_ns: number | null;
+  noise_ns: number | null;
+  significant: boolean | null;
+  base_held_bytes: number | null;
+  new_held_bytes: number | null;
+  base_allocated_bytes: number | null;
+  new_allocated_bytes: number | null;
+  time_share: number | null;
+  memory_share: number | null;
 }
 
-export function readReport(): Promise<Report> {
-  const packed = atob(document.getElementById("data")?.textContent ?? "");
-  const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
-  return new Response(
-    new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")),
-  ).json();
+export interface Budget {
+  name: string;
+  limit: number;
+  change: number;
+  exceeded: boolean;
+  cause: string | null;
+  reason: string;
+}
+
+export interface Input {
+  rank: number;
+  device: string;
+  idle_ns: number;
+  step_ns: number;
+  op: string;
+}
+
+export interface Launches {
+  rank: number;
+  device: string;
+  idle_ns: number;
+  step_ns: number;
+  gaps: number;
+  median_kernel_ns: number;
+}
+
+export interface Syncs {
+  rank: number;
+  device: string;
+  idle_ns: number;
+  step_ns: number;
+  waited_ns: number;
+  op: string | null;
+  op_waited_ns: number;
+}
+
+/** `after` and `before` are the source lines around the gap that cost most. */
+export interface Python {
+  rank: number;
+  idle_ns: number;
+  step_ns: number;
+  after: string | null;
+  before: string | null;
+}
+
+/** `start_bytes` has an entry for each of `steps`. */
+export interface Growth {
+  rank: number;
+  allocator: string;
+  device: string;
+  growth_bytes: number;
+  steps: number[];
+  start_bytes: number[];
+  lines: string[];
+}
+
+export interface Checkpoint {
+  rank: number;
+  step: number;
+  device: string;
+  peak_bytes: number;
+  idle_bytes: number;
+  buffers: number;
+  calls: number;
+}
+
+export interface Kept {
+  rank: number;
+  step: number;
+  device: string;
+  peak_bytes: number;
+  idle_bytes: number;
+  buffers: number;
+  line_bytes: number;
+  idle_ns: number;
+}
+
+export interface Fragmentation {
+  rank: number;
+  allocator: string;
+  device: string;
+  reserved_bytes: number;
+  largest_free_bytes: number | null;
+  needless_growth_bytes: number | null;
+  peak_bytes: number;
+  unused_bytes: number;
+  node: string | null;
+}
+
+export interface LaneRow {
+  lane: string;
+  depth: number;
+  count: number;
+}
+
+export interface FlowNode {
+  name: string;
+  time_ns: number;
+}
+
+export interface FlowLink {
+  source: string;
+  target: string;
+  bytes: number | null;
+}
+
+export interface Levels {
+  time_ns: number[];
+  held_bytes: number[];
+}
+
+export interface Stacks {
+  category: Band[];
+  module: Band[];
+}
+
+/** It is held from moment `first` up to, and not at, moment `until`. */
+export interface Buffer {
+  node: string | null;
+  op: string | null;
+  module: string | null;
+  line: string | null;
+  phase: string | null;
+  bytes: number;
+  category: string | null;
+  label: string | null;
+  dtype: string | null;
+  shape: number[] | null;
+  alloc_ns: number | null;
+  free_ns: number | null;
+  name: string;
+  first: number;
+  until: number;
+}
+
+/** What one group holds at each moment. The small groups share a band with no name. */
+export interface Band {
+  name: string | null;
+  held_bytes: number[];
 }

@@ -2,7 +2,7 @@
 
 import { render } from "preact";
 import { useLayoutEffect, useState } from "preact/hooks";
-import { type Report, readReport } from "./data";
+import type { Report } from "./data";
 import { Diff } from "./diff";
 import { duration } from "./format";
 import { Graph } from "./graph";
@@ -10,6 +10,7 @@ import { Memory } from "./memory";
 import { Modules } from "./modules";
 import { Ops } from "./ops";
 import { Overview } from "./overview";
+import { readReport } from "./read";
 import { isEmpty, type Selection } from "./selection";
 import { Timeline } from "./timeline";
 

@@ -2,19 +2,13 @@
 
 import { useMemo, useState } from "preact/hooks";
 import { colour } from "./colours";
-import type { Allocator, Holder } from "./data";
+import type { Allocator } from "./data";
 import { count, duration, size, ticks } from "./format";
 import { Card, Choice, Inferred, Legend, Missing, Table, Tail, useWidth } from "./parts";
 import { isEmpty, matches, type ViewProps, within } from "./selection";
 
 const [LEFT, TOP, HEIGHT, AXIS] = [76, 22, 190, 22];
 const SNAP_PIXELS = 5;
-
-export const holderName = (holder: Holder) =>
-  holder.label ??
-  (holder.module && holder.op
-    ? `${holder.module}: ${holder.op.replace("aten::", "")}`
-    : (holder.node ?? holder.module ?? "(unnamed)"));
 
 export function Memory(props: ViewProps) {
   const { allocators } = props.step;
@@ -183,8 +177,8 @@ function OneAllocator({
           columns={[
             {
               title: "Holder",
-              value: holderName,
-              show: (holder) => <Tail text={holderName(holder)} />,
+              value: (holder) => holder.name,
+              show: (holder) => <Tail text={holder.name} />,
               grow: 4,
             },
             {

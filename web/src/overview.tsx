@@ -1,17 +1,15 @@
 /** The whole trace on one page: how long, how much, and what to change. */
 
 import { colour } from "./colours";
-import type { Cost, Device, Finding, Summary } from "./data";
+import type { Cost, Device, Finding } from "./data";
 import { count, duration, sentence, share, size } from "./format";
 import { Heatmap } from "./heatmap";
-import { holderName } from "./memory";
 import { Card, Figure, Inferred, Missing, Split, Table, Tail } from "./parts";
 import type { ViewProps } from "./selection";
 
 export function Overview(props: ViewProps) {
   const { report, select } = props;
-  const { summary } = report;
-  const peak = summary.peaks.find((peak) => !peak.device.includes("CPU:")) ?? summary.peaks[0];
+  const { summary, peak } = report;
   const busiest = summary.devices.find((device) => device.busy_share !== null);
   const accelerators = summary.devices.filter((device) => device.idle_causes_ns);
   const warnings = summary.warnings.filter((text) => !report.missing.kernels.includes(text));
@@ -86,7 +84,7 @@ export function Overview(props: ViewProps) {
                 colour: colour(phase.name),
               }))}
             />
-            <Costs summary={summary} {...props} />
+            <Costs {...props} />
           </Card>
         ) : (
           <Missing
@@ -113,13 +111,13 @@ export function Overview(props: ViewProps) {
               }))}
             />
             <Table
-              rows={peak.largest_holders}
+              rows={report.peak_holders}
               choose={(holder) => holder.module && select({ module: holder.module })}
               columns={[
                 {
                   title: "Largest holders",
-                  value: holderName,
-                  show: (holder) => <Tail text={holderName(holder)} />,
+                  value: (holder) => holder.name,
+                  show: (holder) => <Tail text={holder.name} />,
                   grow: 3,
                 },
                 {
@@ -199,9 +197,10 @@ function Advice({ finding, choose }: { finding: Finding; choose: (module: string
   );
 }
 
-function Costs({ summary, select, selection }: { summary: Summary } & ViewProps) {
+function Costs({ report, select, selection }: ViewProps) {
+  const { summary } = report;
   const byModule = summary.modules.length > 3;
-  const rows = byModule ? summary.modules : summary.top_ops;
+  const rows: (Cost & { label?: string })[] = byModule ? summary.modules : report.top_ops;
   const perStep = (ns: number) => (ns ? duration(ns / summary.steps / summary.ranks) : "–");
   const width = (ns: number) => `${(ns / rows[0].time_ns) * 100}%`;
   // A row such as blocks.*.up stands for several modules, so it chooses the one that holds them.

@@ -1,17 +1,17 @@
-"""Everything that the page shows. web/src/data.ts has the same shapes as types."""
-
-from typing import Any
-
-import polars as pl
+"""Everything that the page shows."""
 
 from stepstats.analysis import memory, top
 from stepstats.analysis.diff import diff
-from stepstats.analysis.measures import missing_kernels, step_times
+from stepstats.analysis.measures import missing_kernels, op_costs
+from stepstats.analysis.measures.step_times import StepTimes
 from stepstats.analysis.summary import summary
+from stepstats.dialects.gpu.short_names import short_kernel_name
+from stepstats.trace import intervals
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import STEP_KEY, end_ns
-from stepstats.views import failure, kernels
-from stepstats.views.report import allocators, heatmap, tables, timeline
+from stepstats.trace.schema import STEP_KEY
+from stepstats.views import failure
+from stepstats.views.memory import holder_name
+from stepstats.views.report import allocators, heatmap, payload, tables, timeline
 
 MAX_STEPS = 12
 # Shared out among the steps that are shown.
@@ -19,27 +19,21 @@ MAX_DRAWN_OPS = 200_000
 MAX_DIFF_ROWS = 500
 
 
-def of(trace: Trace, base: Trace | None, title: str) -> dict[str, Any]:
+def of(trace: Trace, base: Trace | None, title: str) -> payload.Report:
     overview = summary(trace)
-    top_ops = [c | {"label": kernels.short_kernel_name(c["name"])} for c in overview["top_ops"]]
-    walls = trace.steps.select(STEP_KEY).join(
-        step_times.step_walls(step_times.op_spans(trace.ops)),
-        on=STEP_KEY,
-        how="left",
-        maintain_order="left",
-    )
     # The page opens on the step that `memory` shows for the scarcest memory.
-    peaks = sorted(overview["peaks"], key=lambda peak: "CPU:" in peak["device"])
+    peaks = [peak for peak in overview["peaks"] if peak["scarcest"]]
     first = [(event["rank"], event["step"]) for event in overview["out_of_memory"]]
-    first += [(peak["rank"], peak["step"]) for peak in peaks[:1]]
-    slowest = walls.top_k(1, by="wall_ns").select(STEP_KEY).rows()
-    wanted = list(dict.fromkeys([*first, *slowest, *walls.select(STEP_KEY).rows()]))[:MAX_STEPS]
+    first += [(peak["rank"], peak["step"]) for peak in peaks]
+    slowest = StepTimes(trace).ran.top_k(1, by=intervals.length_ns).select(STEP_KEY).rows()
+    every = trace.steps.select(STEP_KEY).rows()
+    wanted = list(dict.fromkeys([*first, *slowest, *every]))[:MAX_STEPS]
     shown = sorted(wanted)
 
     thinned = []
-    if len(shown) < len(walls):
+    if len(shown) < len(every):
         thinned.append(
-            f"the report has {len(shown)} of {len(walls):,} steps in detail: the highest peak, the "
+            f"the report has {len(shown)} of {len(every):,} steps in detail: the highest peak, the "
             "slowest and the first; --step and --rank choose others"
         )
     steps = []
@@ -53,11 +47,21 @@ def of(trace: Trace, base: Trace | None, title: str) -> dict[str, Any]:
         changes["rows"] = changes["rows"][:MAX_DIFF_ROWS]
     return {
         "title": title,
-        "summary": {**overview, "top_ops": top_ops},
+        "summary": overview,
+        "top_ops": [
+            payload.LabelledCost(**cost, label=short_kernel_name(cost["name"]))
+            for cost in overview["top_ops"]
+        ],
+        "peak": peaks[0] if peaks else None,
+        "peak_holders": [
+            payload.NamedHolder(**holder, name=holder_name(holder))
+            for peak in peaks
+            for holder in peak["largest_holders"]
+        ],
         "failures": ["\n".join(failure.report(event)) for event in overview["out_of_memory"]],
         "steps": steps,
         "opening_step": shown.index(wanted[0]),
-        "job": heatmap.of(trace),
+        "job": heatmap.of(trace, overview["warnings"]),
         "diff": changes,
         "thinned": list(dict.fromkeys(thinned)),
         "missing": {
@@ -68,12 +72,10 @@ def of(trace: Trace, base: Trace | None, title: str) -> dict[str, Any]:
     }
 
 
-def _step(trace: Trace, rank: int, step: int, max_ops: int, thinned: list[str]) -> dict[str, Any]:
-    spans = trace.ops.select("start_ns", end_ns)
-    bounds = pl.concat([trace.steps.select(spans.columns), spans])
-    origin_ns = bounds.select(pl.col("start_ns").min()).item() or 0
-    length_ns = (bounds.select(pl.col("end_ns").max()).item() or 0) - origin_ns
-    costs = top.op_costs(trace)
+def _step(trace: Trace, rank: int, step: int, max_ops: int, thinned: list[str]) -> payload.Step:
+    bounds = StepTimes(trace).bounds.select("start_ns", intervals.length_ns)
+    origin_ns, length_ns = bounds.row(0) if len(bounds) else (0, 0)
+    costs = op_costs.per_op(trace)
     return {
         "rank": rank,
         "step": step,

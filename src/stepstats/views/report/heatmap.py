@@ -1,17 +1,17 @@
 """The overview's map of ranks by steps."""
 
-from typing import Any
-
 from stepstats.analysis.ranks import compare
 from stepstats.analysis.ranks.digest import digest
 from stepstats.trace import units
 from stepstats.trace.model import Trace
 from stepstats.views import ranks as view
+from stepstats.views.report import payload
 
 MAX_STEPS = 64
 
 
-def of(trace: Trace) -> dict[str, Any] | None:
+def of(trace: Trace, said: list[str]) -> payload.Job | None:
+    """`said` has the warnings that the page shows elsewhere."""
     if trace.steps["rank"].n_unique() < 2:
         return None
     answer = compare(digest(trace))
@@ -36,5 +36,5 @@ def of(trace: Trace) -> dict[str, Any] | None:
             for rank in answer["late_ranks"][: view.EXPLAINED]
             for part in excess[rank][:2]
         ],
-        "warnings": answer["warnings"],
+        "warnings": [text for text in answer["warnings"] if text not in said],
     }

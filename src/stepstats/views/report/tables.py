@@ -1,13 +1,15 @@
 """One step's modules, ops and dataflow, summed as the page's views need them."""
 
-from typing import Any
+from typing import cast
 
 import polars as pl
 
 from stepstats.analysis import top
+from stepstats.analysis.measures import op_costs
+from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.trace import intervals, scopes
 from stepstats.trace.model import Trace
-from stepstats.views.kernels import short_kernel_name
+from stepstats.views.report import payload
 
 MAX_MODULES = 5000
 MAX_OP_ROWS = 5000
@@ -16,8 +18,7 @@ MAX_GRAPH_NODES = 2000
 MAX_LOOSE_NODES = 60
 
 
-def modules(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> list[dict[str, Any]]:
-    """Each module with its submodules: `ns` and `bytes`, in all and for each pass."""
+def modules(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> list[payload.Module]:
     if trace.ops["module"].is_null().all():
         return []
     rows = None
@@ -32,19 +33,20 @@ def modules(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> list[dict[
         rows = sums if rows is None else rows.join(sums, on="name", maintain_order="left")
     assert rows is not None
     parent = pl.col("name").str.replace(scopes.LAST_SEGMENT, "")
-    return _capped(rows, MAX_MODULES, "modules", thinned).with_columns(parent=parent).to_dicts()
+    rows = _capped(rows, MAX_MODULES, "modules", thinned).with_columns(parent=parent)
+    return cast(list[payload.Module], rows.to_dicts())
 
 
-def ops(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> list[dict[str, Any]]:
+def ops(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> list[payload.OpRow]:
     """A row per op, module, phase and input shapes, worst first."""
     key = ["op", "module", "phase", "input_shapes"]
     keys = trace.ops.select(pl.col(key).gather(costs["owner"]))
     rows = top.by_keys(trace, costs, keys).drop("forward_ns", "backward_ns", "total_ns", "name")
     named = _capped(rows, MAX_OP_ROWS, "rows of the op table", thinned).to_dicts()
-    return [row | {"label": short_kernel_name(row["op"])} for row in named]
+    return [cast(payload.OpRow, row | {"label": short_kernel_name(row["op"])}) for row in named]
 
 
-def graph(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> dict[str, Any] | None:
+def graph(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> payload.Flow | None:
     """The forward pass as modules' own ops, their whole cost, and the bytes that flow between."""
     all_ops = trace.ops
     edges = trace.edges.filter(~pl.col("control"), pl.col("producer").is_not_null())
@@ -72,7 +74,7 @@ def graph(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> dict[str, An
     owners = names.gather(node).fill_null(names)
     nodes = (
         costs.group_by(name=owners)
-        .agg(time_ns=top.work_ns(trace).sum())
+        .agg(time_ns=op_costs.work_ns(trace).sum())
         .filter(pl.col("name").is_in(pl.concat([links["source"], links["target"]]).implode()))
         .sort(-pl.col("time_ns"), "name")
     )
@@ -81,11 +83,8 @@ def graph(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> dict[str, An
     )
     kept = nodes["name"].implode()
     links = links.filter(pl.col("source").is_in(kept), pl.col("target").is_in(kept))
-    return (
-        {"nodes": nodes.to_dicts(), "links": links.sort("source", "target").to_dicts()}
-        if len(nodes)
-        else None
-    )
+    flow = {"nodes": nodes.to_dicts(), "links": links.sort("source", "target").to_dicts()}
+    return cast(payload.Flow, flow) if len(nodes) else None
 
 
 def _capped(rows: pl.DataFrame, limit: int, what: str, thinned: list[str]) -> pl.DataFrame:

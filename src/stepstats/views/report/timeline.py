@@ -1,30 +1,31 @@
 """One step's ops, laid out in rows in which none overlap."""
 
 import heapq
-from typing import Any
+from typing import cast
 
 import numpy as np
 import polars as pl
 
 from stepstats.analysis.measures import dependencies
 from stepstats.analysis.path import critical_pieces
+from stepstats.dialects.gpu.short_names import short_kernel_name
+from stepstats.dialects.ops import short_name
 from stepstats.trace import units
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import end_ns, is_host
-from stepstats.views.kernels import short_kernel_name
+from stepstats.views.report import payload
 
 MAX_ROWS_PER_LANE = 24
 _TEXTS = ("op", "module", "phase", "line", "input_shapes")
 
 
-def of(trace: Trace, origin_ns: int, max_ops: int, thinned: list[str]) -> dict[str, Any] | None:
-    """Columns sorted by row and start. Texts are positions in `texts`, and -1 for none."""
+def of(trace: Trace, origin_ns: int, max_ops: int, thinned: list[str]) -> payload.Lanes | None:
     if (trace.ops["kind"] == "wait").all():
         return None
     pieces = critical_pieces(dependencies.build(trace)).filter(
         pl.col("work_ns") + pl.col("wait_ns") > 0
     )
-    owners = pieces.filter(~pl.col("part").is_in(["between ops", "launch and stream delays"]))
+    owners = pieces.filter(~pl.col("is_gap"))
     ops = trace.ops.with_columns(critical=pl.col("id").is_in(owners["id"].implode()))
     ops = ops.filter(pl.col("kind") != "wait")
     if len(ops) > max_ops:
@@ -61,12 +62,15 @@ def of(trace: Trace, origin_ns: int, max_ops: int, thinned: list[str]) -> dict[s
         pl.col("critical").cast(pl.Int8),
         start_ns=pl.col("start_ns") - origin_ns,
     )
-    return {
+    labels = [short_kernel_name(text) for text in texts]
+    lanes = {
         "rows": rows.to_dicts(),
         "texts": texts.to_list(),
-        "labels": [short_kernel_name(text) for text in texts],
+        "labels": labels,
+        "short_labels": [short_name(label) for label in labels],
         **columns.to_dict(as_series=False),
     }
+    return cast(payload.Lanes, lanes)
 
 
 def _depths(ops: pl.DataFrame) -> np.ndarray:
