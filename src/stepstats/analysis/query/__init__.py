@@ -6,12 +6,14 @@ from typing import Any, TypedDict
 
 import polars as pl
 
+from stepstats.analysis.query.statement import NO_FILES, Statement, checked
 from stepstats.errors import StepstatsError
-from stepstats.trace.model import Trace, must_be_loaded, tables_of
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import TABLES
 
 _PLAIN_TYPES = (pl.Int64, pl.String, pl.Boolean)
 _MAX_CAUSE = 300
+_FILE_AS_TABLE = "a file in the place of a table"
 
 
 class Query(TypedDict):
@@ -22,12 +24,14 @@ class Query(TypedDict):
 
 def query(trace: Trace, sql: str) -> Query:
     """The rows of one statement in Polars SQL. docs/tables.md describes the tables."""
-    must_be_loaded(trace)
     try:
-        result = pl.SQLContext(tables_of(trace)).execute(sql, eager=True)
+        statement = checked(sql)
+        result = pl.SQLContext(_tables(trace, statement)).execute(statement.text, eager=True)
         rows = result.to_dicts()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError, OSError) as error:
         cause = str(error).strip().partition("\n")[0][:_MAX_CAUSE].rstrip(".")
+        if _FILE_AS_TABLE in cause:
+            cause = NO_FILES
         raise StepstatsError(
             f"the query failed: {cause}. The tables are {', '.join(TABLES)}"
         ) from error
@@ -40,6 +44,17 @@ def query(trace: Trace, sql: str) -> Query:
             if lost:
                 warnings.append(f"column {name} has NaN or infinite values, given as null")
     return {"columns": result.columns, "rows": rows, "warnings": warnings}
+
+
+def _tables(trace: Trace, statement: Statement) -> dict[str, pl.LazyFrame]:
+    """The tables that the statement names. The rest are there for SHOW TABLES, and are empty."""
+    tables = {
+        name: getattr(trace, name).lazy() if name in statement.words else pl.LazyFrame()
+        for name in TABLES
+    }
+    # Any string that could be a file's name is taken by a table that fails when it is used.
+    failing = pl.LazyFrame().select(_FILE_AS_TABLE)
+    return tables | {text: failing for text in statement.strings if "." in text}
 
 
 def _plain(value: object, lost: list[float]) -> object:
