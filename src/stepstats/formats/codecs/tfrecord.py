@@ -1,47 +1,16 @@
 """TFRecord framing: a length and its checksum, then the content and its checksum."""
 
+import re
 import struct
 from collections.abc import Iterable, Iterator
-from functools import cache
 
-import numpy as np
-from numpy.typing import NDArray
+import google_crc32c
 
 HEADER_BYTES = 12
 
-_ALL_BITS = 0xFFFFFFFF
 _MASK = 0xA282EAD8
-# Long content is cut into rows, which NumPy checksums side by side.
-_ROW_BYTES = 256
-_MIN_ROWS, _MAX_ROWS = 64, 4096
-_SEARCH_BYTES = 1024
-
-
-def _table() -> NDArray[np.uint32]:
-    table = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        table = (table >> 1) ^ (table & 1) * np.uint32(0x82F63B78)
-    return table
-
-
-_TABLE = _table()
-_TABLE_LIST: list[int] = _TABLE.tolist()
-
-
-def crc32c(data: bytes) -> int:
-    state, done = _ALL_BITS, 0
-    while (count := min((len(data) - done) // _ROW_BYTES, _MAX_ROWS)) >= _MIN_ROWS:
-        rows = np.frombuffer(data, np.uint8, count * _ROW_BYTES, done).reshape(count, _ROW_BYTES)
-        a, b, c, d = _past_a_row()
-        # A CRC is linear: the state after a row is the row's own, plus the old one carried past it.
-        for own in _fed(np.zeros(count, np.uint32), rows).tolist():
-            state = (
-                own ^ a[state & 255] ^ b[state >> 8 & 255] ^ c[state >> 16 & 255] ^ d[state >> 24]
-            )
-        done += rows.size
-    for byte in data[done:]:
-        state = _TABLE_LIST[state & 255 ^ byte] ^ state >> 8
-    return state ^ _ALL_BITS
+# A length under 4 GiB, and four bytes for its checksum. An empty record is of no use.
+_LIKE_A_HEADER = re.compile(rb"(?!\0{4}).{4}\0{4}.{4}", re.DOTALL)
 
 
 def record(content: bytes) -> bytes:
@@ -87,36 +56,19 @@ class Records:
 
     def _skip_to_header(self) -> None:
         """With a length lost, the next record is wherever a length's checksum is right."""
-        while self._fill(_SEARCH_BYTES) or len(self._buffer) >= HEADER_BYTES:
-            window = np.frombuffer(self._buffer[:_SEARCH_BYTES], np.uint8)
-            headers = np.lib.stride_tricks.sliding_window_view(window, HEADER_BYTES)
-            crcs = ~_fed(np.full(len(headers), _ALL_BITS, np.uint32), headers[:, :8])
-            stored = headers[:, 8:].copy().view("<u4")[:, 0]
-            found = np.flatnonzero((crcs >> 15 | crcs << 17) + np.uint32(_MASK) == stored)
-            if len(found):
-                del self._buffer[: found[0]]
-                return
-            del self._buffer[: len(headers)]
-        self._buffer.clear()
+        buffer = self._buffer
+        del buffer[:1]
+        while self._fill(HEADER_BYTES):
+            if found := _LIKE_A_HEADER.search(buffer):
+                del buffer[: found.start()]
+                if starts_with_header(buffer):
+                    return
+                del buffer[:1]
+            else:
+                del buffer[: 1 - HEADER_BYTES]
+        buffer.clear()
 
 
 def _checksum(data: bytes) -> bytes:
-    crc = crc32c(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + _MASK) & _ALL_BITS)
-
-
-def _fed(states: NDArray[np.uint32], rows: NDArray[np.uint8]) -> NDArray[np.uint32]:
-    """Each state, after its row of bytes."""
-    for column in rows.T:
-        states = _TABLE.take(states.astype(np.uint8) ^ column) ^ states >> 8
-    return states
-
-
-@cache
-def _past_a_row() -> list[list[int]]:
-    """What each of a state's four bytes becomes after a row of zeros."""
-    shifts = np.arange(0, 32, 8, dtype=np.uint32)
-    states = (np.arange(256, dtype=np.uint32) << shifts[:, None]).astype(np.uint32).ravel()
-    carried = _fed(states, np.zeros((len(states), _ROW_BYTES), np.uint8))
-    tables: list[list[int]] = carried.reshape(4, 256).tolist()
-    return tables
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF)
