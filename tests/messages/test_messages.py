@@ -48,8 +48,10 @@ def described(descriptor):
 def test_every_field_and_enum_value_is_tensorflows():
     from tensorflow.core.protobuf import config_pb2
 
-    ours = reachable(messages.RunMetadata.DESCRIPTOR)
-    theirs = reachable(config_pb2.RunMetadata.DESCRIPTOR)
+    ours, theirs = (
+        reachable(module.RunMetadata.DESCRIPTOR) | reachable(module.RunOptions.DESCRIPTOR)
+        for module in (messages, config_pb2)
+    )
     assert {"tensorflow.AllocationRecord", "tensorflow.OpDef", "tensorflow.DataType"} < set(theirs)
     assert set(ours) == set(theirs)
     for name, descriptor in theirs.items():
@@ -57,9 +59,18 @@ def test_every_field_and_enum_value_is_tensorflows():
 
 
 def test_every_top_level_type_is_exported():
-    types = reachable(messages.RunMetadata.DESCRIPTOR).values()
+    roots = (messages.RunMetadata, messages.RunOptions)
+    types = [one for root in roots for one in reachable(root.DESCRIPTOR).values()]
     top_level = {descriptor.name for descriptor in types if descriptor.containing_type is None}
-    assert top_level | {"ExecutorOpts"} == set(messages.__all__)
+    assert top_level | {"ExecutorOpts", *messages.DataType.keys()} == set(messages.__all__)
+
+
+def test_run_options_and_the_names_of_data_types():
+    from stepstats.messages import DT_BFLOAT16, DT_FLOAT, DT_INT64_REF, RunOptions
+
+    assert (DT_FLOAT, DT_BFLOAT16, DT_INT64_REF) == (1, 14, 109)
+    options = RunOptions(trace_level=RunOptions.FULL_TRACE, output_partition_graphs=True)
+    assert options.SerializeToString() == b"\x08\x03\x28\x01"
 
 
 OURS = "from stepstats.messages import RunMetadata"

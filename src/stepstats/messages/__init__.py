@@ -1,5 +1,7 @@
 """TensorFlow's step-tracing messages, wire-compatible and without TensorFlow."""
 
+from typing import TYPE_CHECKING
+
 from stepstats.messages._schema.cost_graph_pb2 import CostGraphDef
 from stepstats.messages._schema.debug_info_pb2 import GraphDebugInfo
 from stepstats.messages._schema.graph_pb2 import (
@@ -18,6 +20,7 @@ from stepstats.messages._schema.graph_pb2 import (
     VersionDef,
 )
 from stepstats.messages._schema.run_metadata_pb2 import ExecutorOpts, RunMetadata, SessionMetadata
+from stepstats.messages._schema.run_options_pb2 import DebugOptions, DebugTensorWatch, RunOptions
 from stepstats.messages._schema.step_stats_pb2 import (
     AllocationDescription,
     AllocationRecord,
@@ -44,6 +47,8 @@ __all__ = [
     "AttrValue",
     "CostGraphDef",
     "DataType",
+    "DebugOptions",
+    "DebugTensorWatch",
     "DeviceStepStats",
     "ExecutorOpts",
     "FullTypeDef",
@@ -63,6 +68,7 @@ __all__ = [
     "RegisteredGradient",
     "ResourceHandleProto",
     "RunMetadata",
+    "RunOptions",
     "SessionMetadata",
     "StepStats",
     "TensorDescription",
@@ -71,3 +77,12 @@ __all__ = [
     "VariantTensorDataProto",
     "VersionDef",
 ]
+
+# DT_FLOAT and the other values of DataType, as in TensorFlow's types_pb2.
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> DataType.ValueType: ...
+
+else:
+    globals().update(DataType.items())
+    __all__ += DataType.keys()

@@ -1,0 +1,12 @@
+# Generated from run_options.proto by `make messages`. Do not edit.
+from google.protobuf.internal import builder as _builder
+
+from stepstats.messages._schema import POOL as _POOL
+
+DESCRIPTOR = _POOL.AddSerializedFile(b'\n,stepstats/messages/_schema/run_options.proto\x12\ntensorflow"\xda\x01\n\x10DebugTensorWatch\x12\x1b\n\tnode_name\x18\x01 \x01(\tR\x08nodeName\x12\x1f\n\x0boutput_slot\x18\x02 \x01(\x05R\noutputSlot\x12\x1b\n\tdebug_ops\x18\x03 \x03(\tR\x08debugOps\x12\x1d\n\ndebug_urls\x18\x04 \x03(\tR\tdebugUrls\x12L\n#tolerate_debug_op_creation_failures\x18\x05 \x01(\x08R\x1ftolerateDebugOpCreationFailures"\xb7\x01\n\x0cDebugOptions\x12S\n\x17debug_tensor_watch_opts\x18\x04 \x03(\x0b2\x1c.tensorflow.DebugTensorWatchR\x14debugTensorWatchOpts\x12\x1f\n\x0bglobal_step\x18\n \x01(\x03R\nglobalStep\x121\n\x15reset_disk_byte_usage\x18\x0b \x01(\x08R\x12resetDiskByteUsage"\xa8\x06\n\nRunOptions\x12B\n\x0btrace_level\x18\x01 \x01(\x0e2!.tensorflow.RunOptions.TraceLevelR\ntraceLevel\x12"\n\rtimeout_in_ms\x18\x02 \x01(\x03R\x0btimeoutInMs\x12/\n\x14inter_op_thread_pool\x18\x03 \x01(\x05R\x11interOpThreadPool\x126\n\x17output_partition_graphs\x18\x05 \x01(\x08R\x15outputPartitionGraphs\x12=\n\rdebug_options\x18\x06 \x01(\x0b2\x18.tensorflow.DebugOptionsR\x0cdebugOptions\x12J\n"report_tensor_allocations_upon_oom\x18\x07 \x01(\x08R\x1ereportTensorAllocationsUponOom\x12G\n\x0cexperimental\x18\x08 \x01(\x0b2#.tensorflow.RunOptions.ExperimentalR\x0cexperimental\x1a\x9a\x02\n\x0cExperimental\x120\n\x14collective_graph_key\x18\x01 \x01(\x03R\x12collectiveGraphKey\x12/\n\x14use_run_handler_pool\x18\x02 \x01(\x08R\x11useRunHandlerPool\x12r\n\x18run_handler_pool_options\x18\x03 \x01(\x0b29.tensorflow.RunOptions.Experimental.RunHandlerPoolOptionsR\x15runHandlerPoolOptions\x1a3\n\x15RunHandlerPoolOptions\x12\x1a\n\x08priority\x18\x01 \x01(\x03R\x08priority"R\n\nTraceLevel\x12\x0c\n\x08NO_TRACE\x10\x00\x12\x12\n\x0eSOFTWARE_TRACE\x10\x01\x12\x12\n\x0eHARDWARE_TRACE\x10\x02\x12\x0e\n\nFULL_TRACE\x10\x03J\x04\x08\x04\x10\x05b\x06proto3')
+_builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, globals())
+RunOptions.Experimental.__qualname__ = "RunOptions.Experimental"
+RunOptions.Experimental.__reduce__ = lambda self: (type(self), (), self.__getstate__())
+RunOptions.Experimental.RunHandlerPoolOptions.__qualname__ = "RunOptions.Experimental.RunHandlerPoolOptions"
+RunOptions.Experimental.RunHandlerPoolOptions.__reduce__ = lambda self: (type(self), (), self.__getstate__())
