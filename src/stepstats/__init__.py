@@ -55,6 +55,10 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'stepstats' has no attribute {name!r}")
     value = getattr(import_module(f"stepstats.{_HOMES[name]}"), name)
     layer, _, module = _HOMES[name].partition(".")
+    if layer in ("analysis", "views"):
+        from stepstats.jobs.loading import loading
+
+        value = loading(value)
     if layer in ("analysis", "jobs"):
         from stepstats.views.notebook import displayed
 

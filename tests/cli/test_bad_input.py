@@ -1,14 +1,16 @@
 """Bad input gets one line and exit 2, and loses nothing."""
 
 import gzip
+import os
 import random
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 from google.protobuf import json_format, text_format
-from helpers import FIXTURES, stepstats_process
+from helpers import FIXTURES, answer, stepstats_process
 
 import stepstats
 from stepstats.cli.main import main
@@ -47,16 +49,25 @@ BAD = {
 }
 
 
+TARGETS = ["pb", "chrome", "tensorboard"]
+
+
+def exit_status(monkeypatch, *arguments):
+    """Run the command in this process. An error that would be a traceback is raised."""
+    monkeypatch.setattr(sys, "argv", ["stepstats", *map(str, arguments)])
+    with pytest.raises(SystemExit) as exit_:
+        main()
+    return exit_.value.code
+
+
 @pytest.fixture
 def refusal(monkeypatch, capsys):
     """The one line with which the command refuses these arguments."""
 
     def refusal(*arguments):
-        monkeypatch.setattr(sys, "argv", ["stepstats", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
+        status = exit_status(monkeypatch, *arguments)
         printed = capsys.readouterr()
-        assert (exit_.value.code, printed.out) == (2, "")
+        assert (status, printed.out) == (2, "")
         [line] = printed.err.splitlines()
         return line
 
@@ -191,20 +202,57 @@ def test_a_folder_of_several_recordings_says_so(tmp_path):
     assert any("holds 2 recordings" in warning for warning in stepstats.load(tmp_path).warnings)
 
 
+def test_a_folder_whose_name_is_not_utf_8(tmp_path, monkeypatch, capfd):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    (folder / "good").write_bytes(GOOD)
+    (folder / "step-000003-rank-0000.pb").touch()
+    commands = [
+        ["summary", "--json"],
+        ["ranks"],
+        ["memory"],
+        ["diff", folder],
+        ["report", "-o", folder / "x"],
+    ]
+    commands += [["convert", "--to", to, "-o", folder / f".{to}"] for to in TARGETS]
+    for command in commands:
+        assert exit_status(monkeypatch, *command, folder) == 0
+        assert r"caf\xe9/step-000003-rank-0000.pb: the file is empty" in capfd.readouterr().err
+
+
+def test_a_model_whose_name_is_not_utf_8(tmp_path):
+    model = shutil.copy(FIXTURES / "traces/exported.onnx", tmp_path / os.fsdecode(b"\xff.onnx"))
+    stepstats.convert(FIXTURES / "traces/onnxruntime.json", tmp_path / "x", to="pb", model=model)
+    assert r"\xff.onnx is not the graph" in stepstats.load(tmp_path / "x").warnings[0]
+
+
+@pytest.mark.parametrize("command", ["top", "path", "diff"])
+def test_a_huge_limit_gives_every_row(command):
+    traces = [FIXTURES / "recording-v1"] * (1 + (command == "diff"))
+    whole = answer(command, *traces, "--limit", 10**6)
+    for limit in (2**32, 10**400):
+        assert answer(command, *traces, "--limit", limit) == whole
+
+
 @pytest.mark.parametrize(
-    "call",
+    "command",
     [
-        stepstats.summary,
-        stepstats.top,
-        stepstats.memory,
-        stepstats.path,
-        lambda path: stepstats.whatif(path, {}),
-        lambda path: stepstats.query(path, "select 1"),
-        lambda path: stepstats.diff(stepstats.load(path), path),
-        lambda path: stepstats.fit({2: path, 4: path}, at=8),
-        lambda path: stepstats.report(path, "never written.html"),
+        "summary TRACE --step={}",
+        "summary TRACE --rank={}",
+        "ranks TRACE --step={}",
+        "convert TRACE --to=pb --force -o OUT --step={}",
+        "whatif TRACE --speedup=*={}",
+        "diff TRACE TRACE --fail-over=time={}%",
+        "fit 2=TRACE 4=LARGE --at={}",
+        "fit 2=TRACE 4=LARGE --memory={}TiB",
+        "fit 2=TRACE {}=LARGE --at=8",
     ],
 )
-def test_a_path_in_place_of_a_trace_is_explained(call):
-    with pytest.raises(stepstats.StepstatsError, match=r"stepstats\.load"):
-        call(FIXTURES / "recording-v1")
+def test_an_odd_number_gets_an_answer_or_a_refusal(tmp_path, monkeypatch, command):
+    places = {"TRACE": tmp_path / "small", "LARGE": tmp_path / "large", "OUT": tmp_path / "out"}
+    (tmp_path / "small").write_bytes(GOOD)
+    (tmp_path / "large").write_bytes(GOOD.replace(b"\x10\x40", b"\x10\x7f"))  # 127 bytes for 64
+    for number in (-1, 9 * 10**19, 10**400, "1e-320", "nan"):
+        words = command.format(number).split()
+        arguments = [re.sub("TRACE|LARGE|OUT", lambda name: str(places[name[0]]), w) for w in words]
+        assert exit_status(monkeypatch, *arguments) in (0, 2)

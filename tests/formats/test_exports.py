@@ -21,7 +21,7 @@ from helpers import FIXTURES, SHARED, answer, needs_shared, stepstats_process
 from polars.testing import assert_frame_equal
 
 import stepstats
-from stepstats.formats import chrome, load
+from stepstats.formats import chrome, readers
 from stepstats.messages import GraphDef, RunMetadata
 from stepstats.trace.joining import concat, with_key
 from stepstats.trace.making import make_trace
@@ -179,8 +179,8 @@ def test_chrome_reads_back_whole(tmp_path, name):
     assert_same_tables(back, trace)
     assert back.warnings == trace.warnings
     assert stepstats.summary(back) == stepstats.summary(trace) | {"format": chrome.FORMAT}
-    source = load.open_source(tmp_path / "x")
-    claims = [reader for reader in load.READERS if reader.recognises(source)]
+    source = readers.open_source(tmp_path / "x")
+    claims = [reader for reader in readers.READERS if reader.recognises(source)]
     assert claims[0] is chrome and (name == "odd" or claims == [chrome])
 
 

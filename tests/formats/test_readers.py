@@ -10,7 +10,7 @@ import pytest
 from helpers import FIXTURES, ROOT, SHARED, expected, needs_shared, stepstats_process
 
 import stepstats
-from stepstats.formats.load import READERS
+from stepstats.formats.readers import READERS
 
 TRACES = FIXTURES / "traces"
 FORMATS = {

@@ -14,7 +14,6 @@ from helpers import FIXTURES, SHARED, answer, needs_shared, output, stepstats_pr
 from playwright.sync_api import expect
 
 import stepstats
-from stepstats.formats import load
 from stepstats.trace.making import make_trace
 from stepstats.views.report import data
 
@@ -238,7 +237,7 @@ def visit_every_view(browser, path, tmp_path):
 
 
 def test_every_format_gets_a_report(browser, tmp_path):
-    files = load.files_in(FIXTURES / "traces", [])
+    files = sorted((FIXTURES / "traces").iterdir())
     traces = [path for path in files if path.suffix != ".onnx"]
     assert len(traces) >= 7
     for path in traces:

@@ -12,7 +12,7 @@ import polars as pl
 from stepstats.analysis.measures import dependencies, missing_kernels
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
-from stepstats.trace.model import Trace, must_be_loaded
+from stepstats.trace.model import Trace
 from stepstats.trace.schema import is_host
 from stepstats.trace.scopes import module_or_phase
 
@@ -45,7 +45,6 @@ def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
     A glob matches a module (with its submodules), op, kernel, node or phase, and all that runs
     inside or is launched by a match. Where several match, the last one counts.
     """
-    must_be_loaded(trace)
     missing = missing_kernels.warnings(trace)
     trace, notes = dependencies.slowest_rank(trace)
     ops = trace.ops

@@ -12,7 +12,9 @@ import typer
 
 TracePath = Annotated[
     Path,
-    typer.Argument(metavar="TRACE", help="A trace file, or a folder of them.", readable=False),
+    typer.Argument(
+        metavar="TRACE", help="A trace file, or a folder or archive of them.", readable=False
+    ),
 ]
 Step = Annotated[int | None, typer.Option("--step", help="Only this step.")]
 Rank = Annotated[int | None, typer.Option("--rank", help="Only this rank.")]

@@ -14,7 +14,7 @@ def query(
         str,
         typer.Argument(
             metavar="SQL",
-            help="Over steps, ops, allocations, tensors, edges, allocators and failures.",
+            help="Over steps, ops, allocations and the other tables, which SHOW TABLES lists.",
         ),
     ],
     step: Step = None,

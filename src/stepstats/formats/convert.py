@@ -3,11 +3,24 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import chrome, folders, load, output, parquet, pprof, tensorboard
+from stepstats.formats import (
+    chrome,
+    folders,
+    load,
+    output,
+    parquet,
+    pprof,
+    readers,
+    skipping,
+    tensorboard,
+)
+from stepstats.formats.codecs.atomic import write_atomically
+from stepstats.formats.listing import Listing, listed
 from stepstats.formats.onnx.matching import Model
 from stepstats.formats.raw import read as raw
 from stepstats.formats.runmetadata import details, encodings, write
@@ -16,7 +29,7 @@ from stepstats.formats.source import NothingRecordedError, Source
 from stepstats.messages import ExecutorOpts, RunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
 from stepstats.trace import numbering
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, changed
 
 _ENCODERS: dict[str, Callable[[bytes], bytes]] = {
     "pb": bytes,
@@ -41,8 +54,20 @@ class _Message(NamedTuple):
     has_details: bool
 
 
+class _File(NamedTuple):
+    # The messages that it holds, which are passed on whole. None in another format.
+    messages: list[_Message] | None
+    # None for messages that have no ops, or no other file to be compared with.
+    trace: Trace | None
+    warnings: list[str]
+
+    def ranks(self) -> set[int]:
+        held = {message.rank for message in self.messages or ()}
+        return held | load.ranks_of(self.trace) if self.trace else held
+
+
 def convert(
-    trace: Trace | str | os.PathLike[str],
+    trace: load.Loadable,
     out: str | os.PathLike[str],
     *,
     to: str,
@@ -51,7 +76,7 @@ def convert(
     overwrite: bool = False,
     model: str | os.PathLike[str] | None = None,
 ) -> Converted:
-    """Write `trace` to `out`. Given a path to RunMetadata, every TensorFlow field is kept.
+    """Write `trace` to `out`. From RunMetadata files or objects, every TensorFlow field is kept.
 
     Several messages make `out` a folder with a file for each, except as a delimited stream.
     `chrome` and `pprof` are one file, and `tensorboard` and `parquet` a folder.
@@ -60,25 +85,32 @@ def convert(
         raise StepstatsError(f"cannot convert to {to!r}: choose from {', '.join(_TARGETS)}")
     out = Path(out)
     output.refuse_to_overwrite(out, overwrite)
-    if isinstance(trace, Trace) and model is not None:
+    path = Path(trace) if isinstance(trace, str | os.PathLike) else None
+    if path is None and model is not None:
         raise StepstatsError("a model goes with a path: pass it to load instead")
     warnings: list[str] = []
     if to in _ENCODERS:
-        messages = _selected(_messages(trace, model, warnings), step, rank)
+        if path is not None:
+            messages = _at_path(path, load.model_at(model), step, rank, warnings)
+        elif isinstance(trace, Trace):
+            messages = _from_trace(trace.select(rank=rank))
+        else:
+            messages = [_described(encodings.payload_of(trace))]
+        messages = _selected(messages, step, rank)
         files, earlier = _as_messages(messages, out, to, warnings)
     else:
-        loaded = trace if isinstance(trace, Trace) else load.load(trace, model=model)
+        loaded = load.load(trace, step=step, rank=rank, model=model)
         warnings += loaded.warnings
-        files, earlier = _as_export(loaded.select(step=step, rank=rank), out, to)
+        files, earlier = _as_export(loaded, out, to)
     stale = set(earlier) - set(files)
-    if stale and not isinstance(trace, Trace) and _overlap(Path(trace), stale):
+    if stale and path is not None and _overlap(path, stale):
         raise StepstatsError(f"{out}: writing here would delete part of the input")
-    for path, content in files.items():
-        output.write_atomically(path, content)
+    for file, content in files.items():
+        write_atomically(file, content)
     # An earlier result goes only once the new one is whole.
-    for path in stale:
-        path.unlink()
-    return {"files": [str(path) for path in files], "warnings": list(dict.fromkeys(warnings))}
+    for file in stale:
+        file.unlink()
+    return {"files": [str(file) for file in files], "warnings": list(dict.fromkeys(warnings))}
 
 
 def _as_export(trace: Trace, out: Path, to: str) -> tuple[dict[Path, bytes], list[Path]]:
@@ -128,14 +160,23 @@ def _overlap(source: Path, files: set[Path]) -> bool:
     return any(home.is_relative_to(source) or source.parent == home for home in homes)
 
 
-def _messages(
-    trace: Trace | str | os.PathLike[str],
-    model: str | os.PathLike[str] | None,
-    warnings: list[str],
+def _at_path(
+    path: Path, model: Model | None, step: int | None, rank: int | None, warnings: list[str]
 ) -> list[_Message]:
-    if isinstance(trace, Trace):
-        return _from_trace(trace)
-    messages = _read(Path(trace), load.model_at(model), warnings)
+    """The messages that the files hold, whole, and new ones for the files that hold none."""
+    with listed(path) as listing:
+        read_one = partial(_read, listing, model)
+        files, skipped = load.read_needed(listing, read_one, _File.ranks, step, rank)
+    traces = {path: file.trace for path, file in files.items() if file.trace}
+    arranged = folders.arranged(traces, listing.warnings, skipped.values())
+    messages = []
+    for name, file in files.items():
+        warnings += map(listing.shown, file.warnings)
+        if file.messages is not None and arranged.get(name) is file.trace:
+            messages += file.messages
+        elif name in arranged:
+            messages += _from_trace(arranged[name])
+    warnings += map(listing.shown, listing.warnings)
     shifts = numbering.shifts([(one.rank, step) for step in one.steps] for one in messages)
     return [
         message._replace(steps=[step + shift for step in message.steps])
@@ -143,41 +184,27 @@ def _messages(
     ]
 
 
-def _read(path: Path, model: Model | None, warnings: list[str]) -> list[_Message]:
-    """The messages that the files hold, whole, and new ones for the files that hold none."""
-    whole: dict[Path, list[_Message]] = {}
-    traces: dict[Path, Trace] = {}
-
-    def read(source: Source) -> Path:
-        reader = load.reader_of(source, model)
-        if reader is runmetadata:
-            with load.reading(source):
-                messages = [_described(one) for one in encodings.payloads(source, warnings)]
-            # Only a folder's files need comparing. A message with no ops is still worth passing on.
-            if path.is_dir():
-                with suppress(NothingRecordedError):
-                    traces[source.path] = load.read(source)
-            whole[source.path] = messages
-            return source.path
-        traces[source.path] = load.read(source, model)
-        warnings.extend(traces[source.path].warnings)
-        if reader is tensorboard:
-            with load.reading(source):
-                tagged = tensorboard.payloads(source, [])
-                whole[source.path] = [_described(_numbered(*one)) for one in tagged]
-        elif reader is raw:
-            whole[source.path] = [_described(one) for one in raw.payloads(source)]
-        return source.path
-
-    files = load.read_each(path, read, warnings)
-    arranged = folders.arranged(traces, warnings)
-    messages = []
-    for file in files:
-        if file in whole and arranged.get(file) is traces.get(file):
-            messages += whole[file]
-        elif file in arranged:
-            messages += _from_trace(arranged[file])
-    return messages
+def _read(listing: Listing, model: Model | None, source: Source) -> _File:
+    reader = readers.reader_of(source, model)
+    warnings: list[str] = []
+    messages = trace = None
+    if reader is runmetadata:
+        with readers.reading(source):
+            messages = [_described(one) for one in encodings.payloads(source, warnings)]
+        # Only a folder's files need comparing. A message with no ops is still worth passing on.
+        if not listing.is_one_file:
+            with suppress(NothingRecordedError):
+                trace = readers.read(source)
+        return _File(messages, trace, warnings)
+    trace = readers.read(source, model)
+    # The warnings are written into the new messages, and can name a file.
+    trace = changed(trace, warnings=tuple(map(listing.shown, trace.warnings)))
+    if reader is tensorboard:
+        with readers.reading(source):
+            messages = [_described(_numbered(*one)) for one in tensorboard.payloads(source, [])]
+    elif reader is raw:
+        messages = [_described(one) for one in raw.payloads(source)]
+    return _File(messages, trace, list(trace.warnings))
 
 
 def _numbered(step: int, payload: bytes) -> bytes:
@@ -208,6 +235,7 @@ def _from_trace(trace: Trace) -> list[_Message]:
 
 
 def _selected(messages: list[_Message], step: int | None, rank: int | None) -> list[_Message]:
+    skipping.must_have([(one.rank, n) for one in messages for n in one.steps], step, rank)
     chosen = []
     for message in messages:
         if rank in (None, message.rank) and (step is None or step in message.steps):
@@ -217,7 +245,4 @@ def _selected(messages: list[_Message], step: int | None, rank: int | None) -> l
                 whole = runmetadata.from_payload(message.payload)
                 stored_step = whole.steps["step"][message.steps.index(step)]
                 chosen += _from_trace(whole.select(step=stored_step))
-    if not chosen:
-        wanted = (f"{name} {n}" for name, n in (("step", step), ("rank", rank)) if n is not None)
-        raise StepstatsError(f"the trace has no {' of '.join(wanted)}")
     return chosen

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
 
+from stepstats.formats.source import Claim
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
 
@@ -25,13 +26,15 @@ class _Step(NamedTuple):
     path: Path
 
 
-def arranged(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+def arranged(
+    traces: dict[Path, Trace], warnings: list[str], skipped: Iterable[Claim] = ()
+) -> dict[Path, Trace]:
     """Without the files that repeat others, and with a rank for each worker that had none."""
     if len(traces) < 2:
         return traces
     traces = _without_copies(traces, warnings)
     traces = _without_other_formats(traces, warnings)
-    return _with_ranks(traces, warnings)
+    return _with_ranks(traces, warnings, {claim.rank for claim in skipped})
 
 
 def _has_own_clock(trace: Trace) -> bool:
@@ -78,7 +81,9 @@ def _without_other_formats(traces: dict[Path, Trace], warnings: list[str]) -> di
     return kept
 
 
-def _with_ranks(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+def _with_ranks(
+    traces: dict[Path, Trace], warnings: list[str], skipped_ranks: set[int]
+) -> dict[Path, Trace]:
     """Workers that claim one rank and ran at the same time are not steps of each other."""
     ranks = {path: trace.steps["rank"].unique().to_list() for path, trace in traces.items()}
     workers = {path: (_worker(path), own[0]) for path, own in ranks.items() if len(own) == 1}
@@ -98,7 +103,7 @@ def _with_ranks(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Tr
             beside[workers[one]].add(workers[other])
             beside[workers[other]].add(workers[one])
 
-    claimed = {rank for own in ranks.values() for rank in own}
+    claimed = skipped_ranks.union(*ranks.values())
     given: dict[tuple[str, int], int] = {}
     for worker in dict.fromkeys(workers.values()):
         taken = {given.get(other) for other in beside[worker]}

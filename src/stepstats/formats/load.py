@@ -1,85 +1,60 @@
-"""Opening a file or folder of any format, recognised by content."""
+"""A file, folder, archive or message of any format, as one Trace."""
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-import msgspec
-import polars as pl
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import chrome, folders, runs, snapshot, tensorboard, timeline
-from stepstats.formats.codecs import json_events
-from stepstats.formats.kineto import read as kineto
-from stepstats.formats.onnx import read as onnx
+from stepstats.formats import folders, output, readers, skipping
+from stepstats.formats.listing import ARCHIVE_NAME, Listing, listed
 from stepstats.formats.onnx.graph import graph_of, parse_model
 from stepstats.formats.onnx.matching import Model
-from stepstats.formats.raw import read as raw
+from stepstats.formats.runmetadata import encodings
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import (
+    BlankError,
+    Claim,
     NotATraceError,
     NothingRecordedError,
     Source,
     UnknownProducerError,
     UnreadableError,
 )
-from stepstats.formats.xspace import read as xspace
 from stepstats.trace.joining import concat
 from stepstats.trace.model import Trace, changed
 
 T = TypeVar("T")
-
-
-class Reader(Protocol):
-    FORMAT: str
-
-    def recognises(self, source: Source) -> bool:
-        """Whether the file is in this format, going by `source.head`. It may still be damaged."""
-
-    def read(self, source: Source) -> Trace: ...
-
-
-# Our own files come first: the names in them can look like the signs of other formats.
-READERS: list[Reader] = [
-    raw,
-    chrome,
-    tensorboard,
-    xspace,
-    snapshot,
-    runmetadata,
-    kineto,
-    onnx,
-    timeline,
-]
+# What every public function takes for a trace. The message is a RunMetadata or a StepStats.
+Loadable = Trace | str | os.PathLike[str] | Message
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: Loadable,
     *,
     step: int | None = None,
     rank: int | None = None,
     model: str | os.PathLike[str] | None = None,
 ) -> Trace:
-    """Read a trace file, or every trace in a folder. Raises StepstatsError on bad input.
+    """Read a trace file, every trace in a folder or archive, or a RunMetadata or StepStats object.
 
-    `model` is the ONNX file that goes with an ONNX Runtime profile.
+    `model` is the ONNX file that goes with an ONNX Runtime profile. Raises StepstatsError on bad
+    input.
     """
-    warnings: list[str] = []
-    graph = model_at(model)
-    traces = read_each(Path(path), lambda source: (source.path, read(source, graph)), warnings)
-    recordings = {file.parent for file, _ in traces if file.match("step-*-rank-*.pb")}
-    if len(recordings) > 1:
-        warnings.append(f"{path} holds {len(recordings)} recordings, which are read as one run")
-    trace = concat(list(folders.arranged(dict(traces), warnings).values()))
-    return changed(trace, warnings=(*trace.warnings, *warnings)).select(step=step, rank=rank)
+    if isinstance(path, str | os.PathLike):
+        trace = _at_path(Path(path), step, rank, model_at(model))
+    elif model is not None:
+        raise StepstatsError("a model goes with a path: pass it to load with the profile's path")
+    else:
+        trace = path if isinstance(path, Trace) else _in_message(path)
+    return trace.select(step=step, rank=rank)
 
 
 def load_files(paths: list[Path]) -> Trace:
-    return concat([read(open_source(path)) for path in paths])
+    return concat([readers.read(readers.open_source(path)) for path in paths])
 
 
 def model_at(path: str | os.PathLike[str] | None) -> Model | None:
@@ -87,104 +62,113 @@ def model_at(path: str | os.PathLike[str] | None) -> Model | None:
         return None
     if not Path(path).exists():
         raise StepstatsError(f"{path}: no such model file")
-    source = open_source(Path(path))
+    source = readers.open_source(Path(path))
     try:
         return Model(source.path, graph_of(parse_model(source.read()).graph))
     except ValueError as error:
         raise StepstatsError(f"{path}: not a model for --model: {error}") from error
 
 
-def read(source: Source, model: Model | None = None) -> Trace:
-    reader = reader_of(source, model)
-    with reading(source):
-        trace = onnx.read(source, model) if model else reader.read(source)
-    if trace.ops.is_empty() and trace.buffers.rows.is_empty() and trace.failures.is_empty():
-        raise source.nothing_recorded("record a step with its timeline on")
+def ranks_of(trace: Trace) -> set[int]:
+    return set(trace.steps["rank"])
+
+
+def _in_message(message: object) -> Trace:
+    payload = encodings.payload_of(message)
+    try:
+        trace = runmetadata.from_payload(payload)
+    except (DecodeError, *readers.MALFORMED) as error:
+        raise StepstatsError(f"the message is damaged: {error}".partition("\n")[0]) from error
+    if readers.is_empty(trace):
+        raise StepstatsError(
+            "the message has nothing recorded in it; run the step with "
+            "RunOptions(trace_level=RunOptions.FULL_TRACE)"
+        )
     return trace
 
 
-def read_each(path: Path, read_one: Callable[[Source], T], warnings: list[str]) -> list[T]:
-    """`read_one` of a file, or of each trace in a folder, where one bad file is only a warning."""
-    if not path.exists():
-        raise StepstatsError(f"{path}: no such file or folder")
-    if not path.is_dir():
-        return [read_one(open_source(path))]
-    results = []
+def _at_path(path: Path, step: int | None, rank: int | None, model: Model | None) -> Trace:
+    with listed(path) as listing:
+        traces, skipped = read_needed(
+            listing, lambda source: readers.read(source, model), ranks_of, step, rank
+        )
+    warnings = listing.warnings
+    recordings = {file.parent for file in (*traces, *skipped) if file.match("step-*-rank-*.pb")}
+    if len(recordings) > 1:
+        warnings.append(f"{path} holds {len(recordings)} recordings, which are read as one run")
+    trace = concat(list(folders.arranged(traces, warnings, skipped.values()).values()))
+    return changed(trace, warnings=tuple(map(listing.shown, (*trace.warnings, *warnings))))
+
+
+def read_needed(
+    listing: Listing,
+    read_one: Callable[[Source], T],
+    ranks_in: Callable[[T], set[int]],
+    step: int | None,
+    rank: int | None,
+) -> tuple[dict[Path, T], dict[Path, Claim]]:
+    """`read_one` of each trace that `step` and `rank` need, and the claims of those skipped."""
+    outcomes: dict[Path, T | UnreadableError] = {}
+
+    def read(files: Iterable[Path]) -> list[T]:
+        results = []
+        for file in files:
+            try:
+                results.append(read_one(readers.open_source(file)))
+                outcomes[file] = results[-1]
+            except UnreadableError as error:
+                outcomes[file] = error
+        return results
+
+    claims = {}
+    if (step is not None or rank is not None) and len(listing.files) > 1:
+        claims = {file: claim for file in listing.files if (claim := readers.claim_of(file))}
+    others = read(file for file in listing.files if file not in claims)
+    if claims:
+        needed = skipping.needed(claims, list(map(ranks_in, others)), step, rank)
+        # If the files that were needed are damaged, the rest say what the trace does have.
+        if needed and not read(needed):
+            read(file for file in claims if file not in outcomes)
+    skipped = {file: claim for file, claim in claims.items() if file not in outcomes}
+    return sound(listing, outcomes), skipped
+
+
+def sound(listing: Listing, outcomes: Mapping[Path, T | StepstatsError]) -> dict[Path, T]:
+    """The results of the files that could be read, in order. One bad file is only a warning."""
+    ordered = {file: outcomes[file] for file in listing.files if file in outcomes}
+    results = {file: one for file, one in ordered.items() if not isinstance(one, StepstatsError)}
+    shapes = set(map(_shape, results))
     errors: list[StepstatsError] = []
     passed_over: list[StepstatsError] = []
-    for file in files_in(path, warnings):
-        try:
-            results.append(read_one(open_source(file)))
-        except (NothingRecordedError, UnknownProducerError) as error:
-            passed_over.append(error)
-        except NotATraceError:
+    for file, error in ordered.items():
+        if not isinstance(error, StepstatsError):
             continue
-        except UnreadableError as error:
+        if listing.is_one_file or not isinstance(error, UnreadableError):
+            raise error
+        if isinstance(error, NothingRecordedError | UnknownProducerError):
+            passed_over.append(error)
+        elif not isinstance(error, NotATraceError) or _was_a_trace(file, error, shapes):
             errors.append(error)
     if not results:
-        raise [*errors, *passed_over, StepstatsError(f"{path}: the folder holds no trace")][0]
-    warnings.extend(f"left out {error}" for error in errors)
+        kind = "folder" if listing.path.is_dir() else "archive"
+        cause = "".join(f"; {warning}" for warning in listing.warnings[:1])
+        empty = StepstatsError(f"{listing.path}: the {kind} holds no trace{cause}")
+        raise [*errors, *passed_over, empty][0]
+    listing.warnings.extend(f"left out {error}" for error in errors)
     return results
 
 
-def files_in(folder: Path, warnings: list[str]) -> list[Path]:
-    """The files to read under `folder`, with step-9 before step-10."""
-
-    def natural(path: Path) -> str:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
-
-    files = (path for path in folder.rglob("*") if path.is_file())
-    visible = (f for f in files if not any(p[0] == "." for p in f.relative_to(folder).parts))
-    return runs.one_run_per_folder(sorted(visible, key=natural), warnings)
-
-
-def open_source(path: Path) -> Source:
-    if not path.is_file():
-        raise UnreadableError(f"{path}: not a regular file; save the trace to one first")
-    try:
-        return Source(path)
-    except OSError as error:
-        raise UnreadableError(f"{path}: {error.strerror}") from error
+def _was_a_trace(file: Path, error: NotATraceError, shapes_of_traces: set[str]) -> bool:
+    """Whether a file that no reader knows has lost its content, and is not just a stray one."""
+    if output.rank_of_step_file(file) is not None:
+        return True
+    return isinstance(error, BlankError) and (
+        readers.is_named_as_trace(file)
+        or _shape(file) in shapes_of_traces
+        or bool(ARCHIVE_NAME.fullmatch(file.name))
+    )
 
 
-def reader_of(source: Source, model: Model | None = None) -> Reader:
-    for reader in READERS:
-        if reader.recognises(source):
-            if model and reader is not onnx:
-                raise StepstatsError(
-                    f"{source.path}: --model goes only with an ONNX Runtime profile, and this "
-                    f"file is {reader.FORMAT}"
-                )
-            return reader
-    if source.cut_short:
-        raise source.damaged("its gzip data ends early")
-    if not source.head.strip():
-        raise source.error("the file is empty")
-    if source.head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise NotATraceError(f"{source.path}: the file is UTF-16 text; save it as UTF-8")
-    if json_events.is_chrome_trace(source.head):
-        if json_events.has_no_events(source.head):
-            raise source.nothing_recorded()
-        raise UnknownProducerError(
-            f"{source.path}: a Chrome trace from a producer that stepstats does not know; from "
-            "TensorFlow 2 or JAX, open the .xplane.pb file beside it"
-        )
-    hint = "; `stepstats record` profiles a model" if source.path.suffix == ".onnx" else ""
-    raise NotATraceError(f"{source.path}: not a trace in any format that stepstats reads{hint}")
-
-
-@contextmanager
-def reading(source: Source) -> Iterator[None]:
-    """Turn what decoders and table checks raise on malformed content into our own error."""
-    try:
-        yield
-    except UnreadableError:
-        raise
-    except StepstatsError as error:
-        raise source.error(str(error)) from error
-    except MemoryError as error:
-        raise source.error("there is not enough memory to read it") from error
-    except DecodeError as error:
-        raise source.damaged("it is cut short or corrupt, and does not parse") from error
-    except (ValueError, OverflowError, msgspec.DecodeError, pl.exceptions.PolarsError) as error:
-        raise source.damaged(error) from error
+def _shape(file: Path) -> str:
+    """The same for rank-1.out and rank-12.out."""
+    return re.sub(r"\d+", "0", file.name)

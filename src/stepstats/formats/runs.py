@@ -1,12 +1,10 @@
 """Which run each file of a recording belongs to, so that two runs in one folder do not mix."""
 
-import mmap
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -124,6 +122,9 @@ def _built_from_raw(part: Part) -> list[Path]:
 
 def part_at(file: Path) -> Part | None:
     """None for a damaged file. Its reader will say what is wrong with it."""
+    # Opening a named pipe would wait for ever.
+    if not file.is_file():
+        return None
     try:
         if is_sidecar(file):
             return part_of(RawWindow(file))
@@ -137,8 +138,7 @@ def nameless_part(file: Path) -> Part:
 
 
 def _identity(file: Path) -> Details.Run:
-    with file.open("rb") as stored, mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_READ) as view:
-        content: Any = view
+    with wire.mapped(file) as content:
         *_, (tag, start, end) = wire.spans(content, 0, len(content))
         if tag >> 3 != DETAILS_FIELD or end - start > _IDENTITY_BYTES:
             return Details.Run()

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from stepstats.errors import StepstatsError
 from stepstats.trace import units
@@ -24,12 +25,34 @@ class NotATraceError(UnreadableError):
     """No reader recognises the file. In a folder, such files are passed over."""
 
 
+class BlankError(NotATraceError):
+    """A file with no content of its own: empty, NULs, a Git LFS pointer or a broken link."""
+
+
 class UnknownProducerError(NotATraceError):
     """A Chrome trace that no reader knows, such as the one that is saved beside an XSpace."""
 
 
 class NothingRecordedError(UnreadableError):
     """A sound file with no events. In a folder that has traces, it is passed over."""
+
+
+class ClaimedStep(NamedTuple):
+    number: int
+    # Its start and end. Steps that state none are taken to have run one after another.
+    span_ns: tuple[int, int] | None = None
+
+
+class Claim(NamedTuple):
+    """What a file of one rank says that it holds, in a place that is quick to read."""
+
+    rank: int
+    # None if only reading the whole file can tell.
+    steps: list[ClaimedStep] | None = None
+
+
+def expands_too_far(expanded_bytes: int, stored_bytes: int) -> bool:
+    return expanded_bytes > max(EXEMPT_BYTES, MAX_EXPANSION * stored_bytes)
 
 
 class Source:
@@ -51,6 +74,12 @@ class Source:
     def damaged(self, cause: object) -> UnreadableError:
         first_line = str(cause).strip().partition("\n")[0]
         return self.error(f"the file is damaged: {first_line[:200]}")
+
+    def too_compressed(self, verb: str) -> UnreadableError:
+        return self.error(
+            f"the file expands past the limit of {MAX_EXPANSION} times its size; if it is a real "
+            f"trace, {verb} it first"
+        )
 
     @cached_property
     def head(self) -> bytes:
@@ -81,11 +110,8 @@ class Source:
             limit = units.size(MAX_EXPANDED_BYTES)
             raise self.error(f"the file is larger than the limit of {limit}")
         # Against what was consumed so far, so that a large bomb is refused as soon as a small one.
-        if read_bytes > max(EXEMPT_BYTES, MAX_EXPANSION * consumed_bytes):
-            raise self.error(
-                f"the file expands past the limit of {MAX_EXPANSION} times its size; if it is a "
-                "real trace, gunzip it first"
-            )
+        if expands_too_far(read_bytes, consumed_bytes):
+            raise self.too_compressed("gunzip")
 
     def read(self) -> bytes:
         """The whole content, for formats that cannot be read in part."""

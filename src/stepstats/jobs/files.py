@@ -31,7 +31,7 @@ def map_files(
     # Each gives a path and its result, None for a result if the worker died, and None in place
     # of both when a second has passed.
     results: Generator[tuple[Path, Any] | None, None, None]
-    if scheduler is not None:
+    if scheduler is not None and paths:
         results = cluster.results(guarded, paths, scheduler)
     elif len(paths) < 2 or (len(paths) <= FEW_FILES and _size_bytes(paths) <= FEW_BYTES):
         results = ((path, guarded(path)) for path in paths)

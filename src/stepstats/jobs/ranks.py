@@ -9,8 +9,9 @@ import polars as pl
 from stepstats.analysis.ranks import Ranks, compare
 from stepstats.analysis.ranks.digest import Digest, digest, merged
 from stepstats.errors import StepstatsError
-from stepstats.formats import folders, load
-from stepstats.formats.source import NotATraceError, Source, UnreadableError
+from stepstats.formats import folders, load, readers
+from stepstats.formats.listing import listed
+from stepstats.formats.source import UnreadableError
 from stepstats.jobs.files import map_files
 from stepstats.trace import numbering
 from stepstats.trace.buffers import Buffers
@@ -31,7 +32,7 @@ class _File(NamedTuple):
 
 
 def ranks(
-    path_or_trace: str | os.PathLike[str] | Trace,
+    path_or_trace: load.Loadable,
     *,
     scheduler: str | None = None,
     step: int | None = None,
@@ -40,14 +41,16 @@ def ranks(
 
     Files are read in local processes, or by the workers of the Dask `scheduler` at an address.
     """
-    if isinstance(path_or_trace, Trace):
-        if scheduler is not None:
-            raise StepstatsError("a scheduler reads files, so give it a path and not a Trace")
-        job, warnings = digest(path_or_trace), list(path_or_trace.warnings)
-    else:
+    if isinstance(path_or_trace, str | os.PathLike):
         job, warnings = _digest_of(Path(path_or_trace), scheduler)
+    elif scheduler is not None:
+        raise StepstatsError("a scheduler reads files, so give it a path and not a Trace")
+    else:
+        trace = load.load(path_or_trace)
+        job, warnings = digest(trace), list(trace.warnings)
+    # No file can be skipped for `step`: it takes every step to tell who is a straggler.
     steps = job.steps["step"]
-    if step is not None and step not in steps:
+    if step is not None and step not in steps.to_list():
         raise StepstatsError(
             f"there is no step {step}: the steps run from {steps.min()!s} to {steps.max()!s}"
         )
@@ -57,17 +60,9 @@ def ranks(
 def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:
     # A cluster's workers have a working folder of their own.
     path = path if scheduler is None else path.absolute()
-    paths = load.files_in(path, []) if path.is_dir() else [path] if path.is_file() else []
-    results = map_files(_reduced, paths, scheduler) if paths else {}
-
-    def result_of(source: Source) -> tuple[Path, _File]:
-        result = results.get(source.path, NotATraceError(f"{source.path}: written too late"))
-        if isinstance(result, StepstatsError):
-            raise result
-        return source.path, result
-
-    warnings: list[str] = []
-    files = dict(load.read_each(path, result_of, warnings))
+    with listed(path) as listing:
+        files = load.sound(listing, map_files(_reduced, listing.files, scheduler))
+    warnings = listing.warnings
     outlines = folders.arranged({path: _outline(file) for path, file in files.items()}, warnings)
     own = list(dict.fromkeys(warning for path in outlines for warning in files[path].warnings))
     if more := len(own[MAX_FILE_WARNINGS:]):
@@ -83,19 +78,23 @@ def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:
         if shift:
             tables = Digest._make(rows.with_columns(pl.col("step") + shift) for rows in tables)
         digests.append(tables)
-    return merged(digests), [*own, *warnings]
+    return merged(digests), list(map(listing.shown, (*own, *warnings)))
 
 
 def _reduced(path: Path) -> _File:
     """This is what runs on a worker."""
-    if not path.exists():
+    if not os.path.lexists(path):
         raise UnreadableError(f"{path}: a worker cannot find it; all must see the same folder")
-    trace = load.read(load.open_source(path))
+    source = readers.open_source(path)
+    trace = readers.read(source)
+    # Tables that are built on first use can turn out to be damaged.
+    with readers.reading(source):
+        tables = digest(trace)
     ops = trace.ops.select("start_ns", "duration_ns", "lane")
     sizes = trace.buffers.rows.select("alloc_ns", "bytes")
     ops_hash, sizes_hash = (int(rows.hash_rows().sum()) % 2**63 for rows in (ops, sizes))
     return _File(
-        digest(trace),
+        tables,
         trace.format,
         trace.warnings,
         ops_hash if len(ops) else None,

@@ -12,6 +12,7 @@ from pathlib import Path
 from stepstats.capture import identity, raw
 from stepstats.errors import StepstatsError
 from stepstats.formats import output, runs
+from stepstats.formats.codecs.atomic import write_atomically
 
 if sys.platform != "win32":
     import fcntl
@@ -55,7 +56,7 @@ class Folder:
     def _write(self, payload: bytes, step: int, part: runs.Part) -> Path:
         folder, part.identity.id = self._homes[part.identity.process]
         path = folder / output.step_file_name(step, part.rank)
-        output.write_atomically(path, payload + runs.encode(part.identity))
+        write_atomically(path, payload + runs.encode(part.identity))
         return path
 
     def _recorded_files(self) -> list[Path]:

@@ -7,7 +7,7 @@ from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
 # Control characters, and the marks that reorder or break a line.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 GAP = "  "
 MISSING = "-"

@@ -1,6 +1,17 @@
 """The little of protobuf's wire format that its library does not offer."""
 
+import mmap
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[bytes]:
+    """A file for `spans`, of which only the parts that are looked at come from the disk."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+        yield cast(bytes, view)
 
 
 def varint(value: int) -> bytes:

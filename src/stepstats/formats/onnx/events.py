@@ -48,6 +48,8 @@ class Run:
     start_ns: int
     end_ns: int
     executions: list[Execution] = field(default_factory=list)
+    # The profile ends inside it, so its bounds are only those of the nodes that were written.
+    is_cut: bool = False
 
 
 def is_run(event: Event) -> bool:
@@ -68,6 +70,10 @@ def runs_of(
         for event in events
         if event.get("cat") == "Node" and event["name"].endswith(_SUFFIX)
     ]
+    # A run's own event is written after those of its nodes.
+    if executions and not runs:
+        start_ns = min(one.start_ns for one in executions)
+        runs.append(Run(start_ns, max(one.end_ns for one in executions), is_cut=True))
     for execution in sorted(executions, key=lambda one: (one.start_ns, -one.end_ns)):
         # Runs on different threads can overlap. A thread that starts none is a run's worker.
         candidates = by_thread.get(execution.thread, runs)

@@ -56,7 +56,8 @@ def mismatch(graph: Graph, run: Run) -> str | None:
     ran = [one.node for one in executions if one.parent is None]
     if idle := set(graph.nodes).difference(ran):
         node = min(idle, key=graph.nodes.index)
-        return f"its {node.op} {node.name} did not run"
+        fate = "comes after the profile's end" if run.is_cut else "did not run"
+        return f"its {node.op} {node.name} {fate}"
     if len(ran) > len(graph.nodes) or not flow.complete:
         return "its nodes ran in an order that its edges do not allow"
     if odd := next((one for one in executions if not _reads_as_listed(one)), None):

@@ -8,6 +8,7 @@ from itertools import islice
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
+from stepstats.errors import StepstatsError
 from stepstats.formats.codecs import wire
 from stepstats.formats.source import Source
 from stepstats.messages import RunMetadata, StepStats
@@ -55,6 +56,21 @@ def payloads(source: Source, warnings: list[str]) -> Iterator[bytes]:
                 yield _wrapped(source.read(), bare)
     except (text_format.ParseError, json_format.ParseError, ValueError, RecursionError) as error:
         raise source.damaged(error) from error
+
+
+def is_one_binary_message(head: bytes) -> bool:
+    return not (_TEXT.match(head) or _JSON.match(head)) and _binary_layout(head) == (False, False)
+
+
+def payload_of(message: object) -> bytes:
+    """A RunMetadata or StepStats object, of our class or TensorFlow's, as a binary RunMetadata."""
+    bare = {"tensorflow.RunMetadata": False, "tensorflow.StepStats": True}
+    if not isinstance(message, Message) or message.DESCRIPTOR.full_name not in bare:
+        raise StepstatsError(
+            "expected a path, a Trace, a RunMetadata or a StepStats, and got "
+            f"{type(message).__name__}"
+        )
+    return _wrapped(message.SerializeToString(), bare[message.DESCRIPTOR.full_name])
 
 
 def as_text(message: RunMetadata) -> bytes:

@@ -10,8 +10,9 @@ from pathlib import Path
 import msgspec
 
 from stepstats.formats import output
+from stepstats.formats.codecs.atomic import write_atomically
 from stepstats.formats.convert import Converted
-from stepstats.trace.model import Trace, must_be_loaded
+from stepstats.trace.model import Trace
 from stepstats.views.report import data
 
 # The data is base64, so no name in a trace can close its tag.
@@ -41,7 +42,6 @@ def report(
     overwrite: bool = False,
 ) -> Converted:
     """Write the report to `out`. With a `base`, it also shows what changed since that."""
-    must_be_loaded(trace, base or trace)
     output.refuse_to_overwrite(Path(out), overwrite)
     content = data.of(trace, base, title)
     packed = gzip.compress(msgspec.json.encode(content), compresslevel=3, mtime=0)
@@ -53,5 +53,5 @@ def report(
         script=(bundle / "bundle.js").read_text("utf-8"),
         licences=(bundle / "LICENCES.txt").read_text("utf-8"),
     )
-    output.write_atomically(Path(out), page.encode())
+    write_atomically(Path(out), page.encode())
     return {"files": [str(out)], "warnings": [*content["summary"]["warnings"], *content["thinned"]]}

@@ -1,0 +1,47 @@
+"""Analyses take a Trace. Their public functions also take whatever `load` does."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, TypeVar
+
+from stepstats.errors import StepstatsError
+from stepstats.formats.load import load
+from stepstats.trace.model import Trace
+
+T = TypeVar("T")
+
+
+def loading(analysis: Callable[..., T]) -> Callable[..., T]:
+    """`analysis`, with each argument that it declares as a Trace loaded first."""
+    signature = inspect.signature(analysis)
+    loaders = {
+        name: _LOADERS[parameter.annotation]
+        for name, parameter in signature.parameters.items()
+        if parameter.annotation in _LOADERS
+    }
+
+    @wraps(analysis)
+    def loaded(*arguments: Any, **options: Any) -> T:
+        bound = signature.bind(*arguments, **options)
+        for name, loader in loaders.items():
+            if name in bound.arguments:
+                bound.arguments[name] = loader(bound.arguments[name])
+        return analysis(*bound.args, **bound.kwargs)
+
+    # Where pickle finds the function, to send it to another process.
+    loaded.__module__ = "stepstats"
+    return loaded
+
+
+def _by_size(given: Any) -> dict[int, Trace]:
+    if not isinstance(given, Mapping):
+        raise StepstatsError("expected a trace for each size, such as {8: 'runs/8', 16: 'runs/16'}")
+    return {size: load(trace) for size, trace in given.items()}
+
+
+_LOADERS: dict[Any, Callable[[Any], Any]] = {
+    Trace: load,
+    Trace | None: lambda given: None if given is None else load(given),
+    Mapping[int, Trace]: _by_size,
+}
