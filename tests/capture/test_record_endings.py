@@ -106,6 +106,11 @@ def test_raw_files_are_read_when_the_launcher_was_killed_and_can_be_replaced(tmp
     assert answer("ranks", job.out)["ranks"][0]["rank"] == 0
     output("convert", job.out, "--to", "pb", "-o", tmp_path / "built")
     assert answer("top", tmp_path / "built") == answer("top", job.out)
+    for folder in (job.out, tmp_path / "built"):
+        (run,) = answer("query", folder, "SELECT * FROM runs")["rows"]
+        assert (
+            run["world_size"] == 1 and run["script"].endswith(".py") and "torch" in run["versions"]
+        )
 
     job = Job(tmp_path, FOUR_STEPS)
     assert "--force" in job.recorded().stderr

@@ -127,7 +127,7 @@ def test_one_line_teaches_every_reader_a_collective_kernel(tmp_path, monkeypatch
         kind, kernel_class = trace.ops.select("kind", "kernel_class").row(0)
         return kind, kernel_class, trace.collectives["call"].to_list()
 
-    assert meaning() == ("kernel", "copy", [])
+    assert meaning() == ("kernel", "other", [])
     monkeypatch.setattr(collectives, "KERNELS", [*collectives.KERNELS, "^acme_ring"])
     assert meaning() == ("collective", "communication", ["all_gather"])
     assert family_of("acme_ring_step") == "communication"

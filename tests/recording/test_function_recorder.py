@@ -191,6 +191,8 @@ def test_lifetimes_see_through_views():
     lines, first = inspect.getsourcelines(step.python_function)
     number = first + next(i for i, line in enumerate(lines) if "x @ weight" in line)
     assert trace.ops.drop_nulls("flops")["line"].item().endswith(f".py:{number}")
+    inputs = trace.inputs.filter(op_id=trace.ops.drop_nulls("flops")["id"].item())
+    assert inputs["dtype", "shape"].rows() == [("float32", [10, 64]), ("float32", [64, 32])]
 
 
 def test_loops_and_nested_calls_count_once():

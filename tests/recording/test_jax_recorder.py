@@ -393,6 +393,11 @@ def test_two_devices(tmp_path):
     flops = trace.ops.group_by("device").agg(pl.col("flops").sum()).sort("device").rows()
     assert flops == [("CPU:0", 2 * 64**3), ("CPU:1", 2 * 64**3)]
     assert len(trace.ops.filter(phase="communication")) == 2
+    assert trace.collectives["call"].to_list() == ["all_reduce"] * 2
+    product = trace.ops.drop_nulls("flops")["id"][0]
+    assert (
+        trace.inputs.filter(op_id=product)["dtype", "shape"].rows() == [("float32", [64, 64])] * 2
+    )
     assert [a["baseline_bytes"] for a in stepstats.memory(trace)["allocators"]] == [4 * 64**2] * 2
 
 

@@ -7,6 +7,8 @@ from stepstats.trace.schema import Text, is_device_work
 # The first pattern that a name in lower case matches gives its class. Some formats name a kernel
 # after its op, so TensorFlow's op types and XLA's opcodes are here too.
 _RULES = [
+    # This looks like a collective that `collectives.KERNELS` lacks, so it is no reduction or copy.
+    ("other", r"cross_device|all_?(reduce|gather|to_?all)|reduce_?scatter"),
     # Triton and XLA name a fusion after all its ops. Its prefix says what sort of loop it is.
     ("elementwise", r"^triton_(poi|for)_|^loop[_ ].*fusion"),
     ("normalisation", r"^triton_(red|per|spl)_.*(softmax|norm)"),
