@@ -1,11 +1,13 @@
 """Why a step ran out of memory."""
 
-from typing import Any, TypedDict, cast
+from typing import NamedTuple, TypedDict, cast
 
 from stepstats.analysis.measures.holders import (
+    AllocatorKey,
     Group,
     Holder,
     Place,
+    buffers_of,
     groups,
     holders,
     in_allocator,
@@ -33,26 +35,42 @@ class Failure(TypedDict):
     by_category: list[Group]
 
 
+class _Request(NamedTuple):
+    """A row of `failures`."""
+
+    rank: int
+    step: int
+    allocator: str | None
+    device: str | None
+    requested_bytes: int | None
+    op_id: int | None
+    time_ns: int | None
+    message: str | None
+
+
 def failures(trace: Trace) -> list[Failure]:
     """Each request that failed, with what its allocator held at that moment."""
-    return [_failure(trace, row) for row in trace.failures.iter_rows(named=True)]
+    return [
+        _failure(trace, _Request(*row)) for row in trace.failures.select(_Request._fields).rows()
+    ]
 
 
-def _failure(trace: Trace, row: dict[str, Any]) -> Failure:
-    start_ns = trace.steps.filter(rank=row["rank"], step=row["step"])["start_ns"].item()
-    buffers = trace.allocations.filter(in_allocator(row))
-    allocator = trace.allocators.filter(in_allocator(row))
-    held = holders(trace, buffers.filter(live_at(row["time_ns"])), start_ns or 0)
+def _failure(trace: Trace, request: _Request) -> Failure:
+    start_ns = trace.steps.filter(rank=request.rank, step=request.step)["start_ns"].item()
+    key = AllocatorKey(request.rank, request.step, request.allocator, request.device)
+    buffers = buffers_of(trace, key)
+    allocator = trace.allocators.filter(in_allocator(key))
+    held = holders(trace, buffers.filter(live_at(request.time_ns)), start_ns or 0)
     baseline_bytes = int(buffers.filter(lifetimes.held_before)["bytes"].sum())
     return {
-        "rank": row["rank"],
-        "step": row["step"],
-        "device": row["device"],
-        "full_device": row["device"] and full_device_name(row["device"], row["rank"]),
-        "allocator": row["allocator"],
-        "requested_bytes": row["requested_bytes"],
-        "op": place(trace, row["op_id"]),
-        "message": row["message"],
+        "rank": request.rank,
+        "step": request.step,
+        "device": request.device,
+        "full_device": request.device and full_device_name(request.device, request.rank),
+        "allocator": request.allocator,
+        "requested_bytes": request.requested_bytes,
+        "op": place(trace, request.op_id),
+        "message": request.message,
         "held_bytes": int(held["bytes"].sum()) if len(buffers) else None,
         "baseline_bytes": baseline_bytes if allocator["baseline_known"].any() else None,
         "inferred": ["held_bytes", "holders"] if allocator["inferred"].any() else [],

@@ -1,23 +1,23 @@
 """What held the memory at its peak."""
 
-from typing import Any, TypedDict, cast
+from typing import TypedDict, cast
 
 import polars as pl
 
 from stepstats.analysis.failure import Failure, failures
+from stepstats.analysis.measures import peaks
 from stepstats.analysis.measures.holders import (
     Group,
     Holder,
     Place,
+    buffers_of,
     groups,
     holders,
-    in_allocator,
+    levels_of,
     live_after,
     place,
 )
-from stepstats.trace import lifetimes
-from stepstats.trace.model import Trace, must_be_loaded
-from stepstats.trace.schema import ALLOCATOR_KEY
+from stepstats.trace.model import Trace
 
 CHART_POINTS = 64
 NOT_RECORDED = (
@@ -59,68 +59,45 @@ def memory(trace: Trace) -> Memory:
 
     Times count from the start of that step.
     """
-    must_be_loaded(trace)
-    levels = lifetimes.levels(trace.allocations)
-    highest = peaks(trace, levels).unique(
-        ["rank", "allocator", "device"], keep="first", maintain_order=True
-    )
+    highest = peaks.highest(peaks.by_step(trace))
     return {
-        "allocators": [at_peak(trace, levels, peak) for peak in highest.iter_rows(named=True)],
+        "allocators": [at_peak(trace, peak) for peak in highest],
         "out_of_memory": failures(trace),
-        "warnings": [*trace.warnings, *([] if len(highest) else [NOT_RECORDED])],
+        "warnings": [*trace.warnings, *([] if highest else [NOT_RECORDED])],
     }
 
 
-def peaks(trace: Trace, levels: pl.DataFrame) -> pl.DataFrame:
-    """`allocators` with `baseline_bytes`, `peak_bytes` and the event that set it, highest first.
-
-    That event's `order`, `time_ns` and `op_id` are null where the step never rose.
-    """
-    size = pl.col("bytes").filter(lifetimes.held_before).sum()
-    baselines = trace.allocations.group_by(ALLOCATOR_KEY).agg(baseline_bytes=size)
-    tops = (
-        levels.filter(pl.col("held_bytes") > pl.col("baseline_bytes"))
-        .group_by(ALLOCATOR_KEY)
-        .agg(pl.col("held_bytes", "order", "time_ns", "op_id").get(pl.col("held_bytes").arg_max()))
-    )
-    return (
-        trace.allocators.join(baselines, on=ALLOCATOR_KEY)
-        .join(tops, on=ALLOCATOR_KEY, how="left")
-        .with_columns(peak_bytes=pl.coalesce("held_bytes", "baseline_bytes"))
-        .sort(-pl.col("peak_bytes"), *ALLOCATOR_KEY)
-    )
-
-
-def at_peak(trace: Trace, levels: pl.DataFrame, peak: dict[str, Any]) -> Allocator:
-    bounds = trace.steps.filter(rank=peak["rank"], step=peak["step"])
+def at_peak(trace: Trace, peak: peaks.Peak) -> Allocator:
+    """What held the memory at a peak, and how the level moved in that step."""
+    bounds = trace.steps.filter(rank=peak.rank, step=peak.step)
     start_ns, end_ns = bounds.select("start_ns", "end_ns").row(0)
-    buffers = trace.allocations.filter(in_allocator(peak), live_after(peak["order"]))
+    buffers = buffers_of(trace, peak.key).filter(live_after(peak.order))
     held = holders(trace, buffers, start_ns or 0)
-    inferred = ["holders"] if peak["inferred"] else []
-    if peak["baseline_inferred"] or peak["inferred"]:
-        inferred += ["peak_bytes", *(["baseline_bytes"] if peak["baseline_known"] else [])]
-    own_levels = levels.filter(in_allocator(peak))
+    inferred = ["holders"] if peak.inferred else []
+    if peak.baseline_inferred or peak.inferred:
+        inferred += ["peak_bytes", *(["baseline_bytes"] if peak.baseline_known else [])]
+    levels = levels_of(trace, peak.key)
     return {
-        "name": peak["allocator"],
-        "device": peak["device"],
-        "rank": peak["rank"],
-        "step": peak["step"],
-        "peak_bytes": peak["peak_bytes"],
+        "name": peak.allocator,
+        "device": peak.device,
+        "rank": peak.rank,
+        "step": peak.step,
+        "peak_bytes": peak.peak_bytes,
         # Frees of older buffers show part of a baseline even where the whole is not known.
-        "baseline_bytes": peak["baseline_bytes"] if peak["baseline_known"] else None,
-        "peak_ns": None if peak["time_ns"] is None else peak["time_ns"] - start_ns,
-        "peak_op": place(trace, peak["op_id"]),
+        "baseline_bytes": peak.baseline_bytes if peak.baseline_known else None,
+        "peak_ns": None if peak.time_ns is None else peak.time_ns - start_ns,
+        "peak_op": place(trace, peak.op_id),
         "inferred": inferred,
-        "counter": peak["counter"],
-        "counter_peak_bytes": peak["counter_peak_bytes"],
-        "reserved_bytes": peak["reserved_bytes"],
-        "largest_free_bytes": peak["largest_free_bytes"],
+        "counter": peak.counter,
+        "counter_peak_bytes": peak.counter_peak_bytes,
+        "reserved_bytes": peak.reserved_bytes,
+        "largest_free_bytes": peak.largest_free_bytes,
         "holders": cast(list[Holder], held.to_dicts()),
         "by_category": groups(held, "category"),
         "by_module": groups(held, "module"),
         "by_line": groups(held, "line"),
         "duration_ns": None if start_ns is None else end_ns - start_ns,
-        "chart_bytes": _chart(own_levels, start_ns, end_ns) if len(own_levels) else [],
+        "chart_bytes": _chart(levels, start_ns, end_ns) if len(levels) else [],
     }
 
 

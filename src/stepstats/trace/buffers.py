@@ -73,7 +73,7 @@ class Buffers:
 
     def __len__(self) -> int:
         """The number of rows of `allocations`."""
-        return int(self.rows["last"].sum() - self.rows["first"].sum()) + len(self.rows)
+        return int(self.rows.select(_step_count.sum()).item())
 
     def where(self, *conditions: pl.Expr) -> "Buffers":
         """The buffers that meet conditions on columns that no step changes, such as `bytes`."""

@@ -114,15 +114,6 @@ def changed(trace: Trace, **fields: Any) -> Trace:
     return Trace(**vars(trace) | fields)
 
 
-def must_be_loaded(*traces: object) -> None:
-    """The commands take paths, so a path is the likely mistake in a call of their functions."""
-    for trace in traces:
-        if not isinstance(trace, Trace):
-            raise StepstatsError(
-                f"expected a Trace, not a {type(trace).__name__}: use stepstats.load(path)"
-            )
-
-
 def tables_of(trace: Trace) -> dict[str, pl.DataFrame]:
     """Every table, built in full."""
     return {name: getattr(trace, name) for name in TABLES}
@@ -147,16 +138,3 @@ def _list(name: str, present: list[int]) -> str:
     if len(present) > 8:
         return f"the trace has {len(present)} {name}s, from {present[0]} to {present[-1]}"
     return f"the trace has {name} {', '.join(map(str, present))}"
-
-
-def __getattr__(name: str) -> Any:
-    """These moved, and stay importable from here until their last user follows."""
-    from importlib import import_module
-
-    homes = {
-        "make_trace": "making",
-        **dict.fromkeys(("concat", "with_key", "with_probe"), "joining"),
-    }
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(import_module(f"stepstats.trace.{homes[name]}"), name)

@@ -7,6 +7,8 @@ from rich.text import Text
 from stepstats.analysis.measures.holders import Group, Holder
 from stepstats.analysis.memory import Allocator, Memory
 from stepstats.analysis.summary import Peak
+from stepstats.dialects.allocators import is_named_after
+from stepstats.dialects.ops import short_name
 from stepstats.trace import units
 from stepstats.views.failure import describe, report
 from stepstats.views.text import Screen, bar
@@ -42,7 +44,7 @@ def show(screen: Screen, answer: Memory) -> None:
 
 def show_peak(screen: Screen, peak: Allocator | Peak, with_rank: bool) -> None:
     where = f"{peak['name']} ({peak['device']})"
-    if peak["name"] in ("cpu", peak["device"].lower().replace("gpu", "cuda")):
+    if is_named_after(peak["name"], peak["device"]):
         where = peak["device"]
     when = f"step {peak['step']}" + (f" of rank {peak['rank']}" if with_rank else "")
     note = " (inferred)" if "holders" in peak["inferred"] else ""
@@ -77,13 +79,18 @@ def show_holders(screen: Screen, holders: Sequence[Holder]) -> None:
     rows = []
     for holder in holders:
         shape = "×".join(map(str, holder["shape"])) if holder["shape"] else None
-        maker = (holder["op"] or "").removeprefix("aten::")
-        if holder["module"] or holder["node"]:
-            maker = f"{holder['module']}: {maker}" if holder["module"] else f"{holder['node']}"
-        name = holder["label"] or maker or "(unnamed)"
         line = holder["line"] and holder["line"].rsplit("/", 1)[-1]
-        rows.append([name, units.size(holder["bytes"]), holder["category"], shape, line])
+        rows.append(
+            [holder_name(holder), units.size(holder["bytes"]), holder["category"], shape, line]
+        )
     screen.table(["<Largest holders", "Held", "<Category", "<Shape", "<Line"], rows)
+
+
+def holder_name(holder: Holder) -> str:
+    """A buffer's own name, or else what made it."""
+    module, op = holder["module"], holder["op"]
+    maker = f"{module}: {short_name(op)}" if module and op else holder["node"] or module or op
+    return holder["label"] or maker or "(unnamed)"
 
 
 def _counters(screen: Screen, allocator: Allocator) -> None:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import MIB, Ranked, ranked
 from stepstats.analysis.findings.replay import PeakStep
+from stepstats.analysis.measures import repeats
 from stepstats.trace import units
 from stepstats.trace.schema import HOST_WORK_KINDS, is_host
 
@@ -17,9 +19,8 @@ MIN_BYTES, MIN_SHARE = 96 * MIB, 0.2
 MAX_CANDIDATES = 8
 # Outer modules hold the most, so the candidates are among them however deep a model is.
 MAX_DEPTH = 32
-# Of the modules that save nearly the most, the cheapest is chosen.
-NEARLY = 0.9
-_FIRST_NUMBER = re.compile(r"(?:^|(?<=[./_]))\d+(?=[./]|$)")
+# Of the modules that save at least this share of the best saving, the cheapest is chosen.
+NEAR_BEST_SHARE = 0.9
 
 
 class _Plan(NamedTuple):
@@ -31,7 +32,7 @@ class _Plan(NamedTuple):
 
 
 def idle_activations(step: PeakStep) -> Ranked | None:
-    least_bytes = max(MIN_BYTES, MIN_SHARE * step.peak["peak_bytes"])
+    least_bytes = max(MIN_BYTES, MIN_SHARE * step.peak.peak_bytes)
     activations = step.held.filter(category="activation").drop_nulls(["module", "free_ns"])
     if activations["bytes"].sum() < least_bytes:
         return None
@@ -55,7 +56,11 @@ def idle_activations(step: PeakStep) -> Ranked | None:
     best_bytes = max((plan.saving_bytes for plan in plans), default=0)
     if best_bytes < least_bytes:
         return None
-    good = (plan for plan in plans if plan.saving_bytes >= max(NEARLY * best_bytes, least_bytes))
+    good = (
+        plan
+        for plan in plans
+        if plan.saving_bytes >= max(NEAR_BEST_SHARE * best_bytes, least_bytes)
+    )
     lists = _maybe_lists(scopes)
     whole_lists = {scope for scope in lists if "*" not in scope}
     plan = min(good, key=lambda plan: (plan.module in whole_lists, plan.cost_ns, -plan.calls))
@@ -67,10 +72,12 @@ def idle_activations(step: PeakStep) -> Ranked | None:
     if plan.module in lists:
         which += " (or, if it is only a list, the code that calls its members)"
     return ranked(
-        plan.saving_bytes / step.peak["peak_bytes"],
+        plan.saving_bytes / step.peak.peak_bytes,
         "checkpoint",
         f"{units.size(idle_bytes)} of activations wait for the backward pass at the peak",
-        {**step.where, "idle_bytes": idle_bytes, "buffers": len(idle), "calls": plan.calls},
+        evidence.Checkpoint(
+            **step.where, idle_bytes=idle_bytes, buffers=len(idle), calls=plan.calls
+        ),
         f"Checkpoint {which}, to recompute them instead.",
         module=plan.module,
         line=lines["line"][-1] if len(lines) else None,
@@ -85,8 +92,8 @@ def _scopes(module: str) -> dict[str, str]:
         return {}
     ends = islice(re.finditer(r"(?<=[^./])(?:[./]|$)", module), MAX_DEPTH)
     above = [module[: end.start()] for end in ends]
-    repeats = {_FIRST_NUMBER.sub("*", name, count=1): name for name in above}
-    return {**{name: name for name in above}, **repeats}
+    starred = {repeats.outermost_starred(name): name for name in above}
+    return {**{name: name for name in above}, **starred}
 
 
 def _maybe_lists(scopes: dict[str, dict[str, str]]) -> set[str]:
@@ -135,7 +142,7 @@ def _plan(step: PeakStep, module: str, calls: pl.DataFrame) -> _Plan:
         last_reads = reads.group_by("id").agg(read_ns=pl.col("start_ns").max())
         inner = lasting.join(last_reads, on="id", how="left")
         inner = inner.filter((pl.col("read_ns") <= pl.col("returned_ns")).fill_null(True))
-    # A call's backward is the one that frees its buffers.
+    # Of a module's many backward calls, a forward call's own is the one that frees its buffers.
     backward_end_ns = step.ops.filter(is_host, phase="backward")["end_ns"].max()
     dropped = (
         inner.filter(pl.col("free_ns") <= backward_end_ns, category="activation")

@@ -2,24 +2,28 @@
 
 import polars as pl
 
+from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import MIB, Ranked, ranked
+from stepstats.analysis.measures.peaks import ACROSS_STEPS
+from stepstats.dialects.allocators import is_pytorch_cuda
 from stepstats.trace import units
 from stepstats.trace.model import Trace
 
 MIN_UNUSED_BYTES, MIN_UNUSED_SHARE = 256 * MIB, 0.2
-# Of the unused memory. Pools for small blocks grow by a little beside any amount of it.
+# A pool for small blocks grows a little however much is unused. So growth counts only from this
+# share of the unused memory.
 MIN_GROWTH_SHARE = 0.1
-_KEY = ["rank", "allocator", "device"]
 
 
 def scattered(trace: Trace) -> Ranked | None:
     unused, reserved = pl.col("unused_bytes"), pl.col("reserved_bytes")
     grown = pl.col("needless_growth_bytes")
-    # Spare memory alone is only a roomy pool. It has to have been of no use, or be in pieces.
+    # Unused memory alone is no fault. The allocator must have grown in spite of it, or have no
+    # free block of even half its size.
     grew = grown >= unused * MIN_GROWTH_SHARE
     candidates = (
         trace.allocators.sort(-grown, "step", nulls_last=True)
-        .group_by(_KEY)
+        .group_by(ACROSS_STEPS)
         .agg(
             pl.col("reserved_bytes", "largest_free_bytes", "needless_growth_bytes").max(),
             pl.col("growth_op").first(),
@@ -31,12 +35,12 @@ def scattered(trace: Trace) -> Ranked | None:
             unused >= reserved * MIN_UNUSED_SHARE,
             grew | (2 * pl.col("largest_free_bytes") < unused),
         )
-        .sort(-unused, *_KEY)
+        .sort(-unused, *ACROSS_STEPS)
     )
     if candidates.is_empty():
         return None
     worst = candidates.row(0, named=True)
-    op_id = worst.pop("growth_op")
+    op_id = worst["growth_op"]
     op = {} if op_id is None else trace.ops.row(op_id, named=True)
     sign = (
         f"took {units.size(worst['needless_growth_bytes'])} of that while it had room"
@@ -48,9 +52,19 @@ def scattered(trace: Trace) -> Ranked | None:
         "fragmentation",
         f"{worst['device']} reserves {units.size(worst['reserved_bytes'])} to hold "
         f"{units.size(worst['peak_bytes'])}, and {sign}",
-        {**worst, "node": op.get("node")},
+        evidence.Fragmentation(
+            rank=worst["rank"],
+            allocator=worst["allocator"],
+            device=worst["device"],
+            reserved_bytes=worst["reserved_bytes"],
+            largest_free_bytes=worst["largest_free_bytes"],
+            needless_growth_bytes=worst["needless_growth_bytes"],
+            peak_bytes=worst["peak_bytes"],
+            unused_bytes=worst["unused_bytes"],
+            node=op.get("node"),
+        ),
         "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad to fewer distinct shapes."
-        if worst["allocator"].startswith("cuda:")
+        if is_pytorch_cuda(worst["allocator"])
         else "Run the largest shapes first, or pad to fewer distinct ones.",
         module=op.get("module"),
         line=op.get("line"),

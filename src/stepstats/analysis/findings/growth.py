@@ -4,60 +4,66 @@ import statistics
 
 import polars as pl
 
+from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import MIB, Ranked, ranked
-from stepstats.analysis.findings.replay import is_model_state
+from stepstats.analysis.measures.holders import is_model_state
+from stepstats.analysis.measures.peaks import ACROSS_STEPS
 from stepstats.trace import lifetimes, units
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import ALLOCATOR_KEY
 
 MIN_GROWTH_STEPS = 3
 MIN_GROWTH_BYTES, MIN_GROWTH_SHARE = MIB // 4, 0.001
-_KEY = ["rank", "allocator", "device"]
 
 
 def between_steps(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
+    """`peaks` has the rows of `peaks.by_step` that are to be judged."""
     if peaks["step"].n_unique() < MIN_GROWTH_STEPS:
         return None
-    carried = trace.allocations.lazy().filter(lifetimes.held_before, ~is_model_state)
-    starts = carried.group_by(ALLOCATOR_KEY).agg(start_bytes=pl.col("bytes").sum()).collect()
+    others = trace.buffers.where(~is_model_state)
+    starts = others.baselines.rename({"baseline_bytes": "start_bytes"})
     start = pl.col("start_bytes").fill_null(0)
     growing = (
         peaks.join(starts, on=ALLOCATOR_KEY, how="left")
         .sort("step")
-        .group_by(_KEY)
+        .group_by(ACROSS_STEPS)
         .agg("step", start, pl.col("peak_bytes").max(), rises=start.diff().drop_nulls())
         .filter(
             pl.col("step").list.len() >= MIN_GROWTH_STEPS,
             pl.col("rises").list.min()
             >= (pl.col("peak_bytes") * MIN_GROWTH_SHARE).clip(lower_bound=MIN_GROWTH_BYTES),
         )
-        .sort(-pl.col("rises").list.sum() / pl.col("peak_bytes"), *_KEY)
+        .sort(-pl.col("rises").list.sum() / pl.col("peak_bytes"), *ACROSS_STEPS)
     )
     if growing.is_empty():
         return None
     worst = growing.row(0, named=True)
-    where, steps = {name: worst[name] for name in _KEY}, worst["step"]
+    rank, allocator, device = (worst[name] for name in ACROSS_STEPS)
+    steps = worst["step"]
     rise_bytes = statistics.median_low(
         rise // (later - earlier)
         for rise, earlier, later in zip(worst["rises"], steps, steps[1:], strict=False)
     )
-    # The last step but one is the last whose leavings are seen again.
-    sources = _left_behind(trace.allocations.filter(~is_model_state, step=steps[-2], **where))
+    # No step shows whether what the last one left is freed, so the one before it is examined.
+    buffers = others.in_step(rank, steps[-2]).filter(allocator=allocator, device=device)
+    sources = _left_behind(buffers)
     sure = sources.head(1).filter("is_sure")
     module, line = sure.select("module", "line").row(0) if len(sure) else (None, None)
-    # At the usual rate, since a first step also leaves much that is made only once.
+    # A first step also leaves much that is made only once, so the saving goes by the median rise.
     saving_bytes = rise_bytes * (steps[-1] - steps[0])
     return ranked(
         saving_bytes / worst["peak_bytes"],
         "growth",
-        f"Memory on {worst['device']} grows by {units.size(rise_bytes)} a step",
-        {
-            **where,
-            "growth_bytes": rise_bytes,
-            "steps": steps,
-            "start_bytes": worst["start_bytes"],
-            "lines": sources["line"].drop_nulls().unique(maintain_order=True).head(5).to_list(),
-        },
+        f"Memory on {device} grows by {units.size(rise_bytes)} a step",
+        evidence.Growth(
+            rank=rank,
+            allocator=allocator,
+            device=device,
+            growth_bytes=rise_bytes,
+            steps=steps,
+            start_bytes=worst["start_bytes"],
+            lines=sources["line"].drop_nulls().unique(maintain_order=True).head(5).to_list(),
+        ),
         "Find what collects these tensors, or a result whose graph holds them, and keep plain "
         "numbers or nothing instead.",
         module=module,
@@ -83,7 +89,8 @@ def _left_behind(buffers: pl.DataFrame) -> pl.DataFrame:
     ).sort("order")
     depth = pl.col("change").cum_sum()
     unpaired = (pl.col("change") > 0) & (depth == depth.cum_min(reverse=True))
-    # Frees that came first, as after `del`, could each stand for any of the rest.
+    # After `del`, the free comes before the buffer that replaces it. Any unpaired buffer of that
+    # size could be the replacement, so each of them counts only in part.
     early = -depth.min().clip(upper_bound=0)
     share = 1 - early / unpaired.sum()
     return (

@@ -2,14 +2,18 @@
 
 import polars as pl
 
+from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import MIB, Ranked, ranked
-from stepstats.analysis.findings.replay import NEVER_NS, PeakStep, is_model_state
+from stepstats.analysis.findings.replay import NEVER_NS, PeakStep
+from stepstats.analysis.measures import repeats
+from stepstats.analysis.measures.holders import is_model_state
+from stepstats.dialects.ops import hides_its_reads
 from stepstats.trace import intervals, lifetimes, units
 from stepstats.trace.schema import end_ns, is_host
 
 MIN_BYTES, MIN_SHARE = 32 * MIB, 0.1
 MIN_IDLE_SHARE = 0.1
-# Buffers from this many modules are hardly each in a variable of the caller's.
+# If the buffers come from this many modules, a cache or autograd keeps them, and not variables.
 MIN_LAYERS = 3
 _IN_LAYERS = (
     "Turn off gradients where no backward pass follows (no_grad), or else the cache that keeps "
@@ -18,13 +22,11 @@ _IN_LAYERS = (
 _IN_VARIABLES = (
     "Drop the references after the last use: `del` them, or move the code into a function."
 )
-# Ops that can use a buffer without an edge to show it.
-_OPAQUE = "(?i)compiled|xla|graphlaunch"
 
 
 def kept_buffers(step: PeakStep) -> Ranked | None:
     peak = step.peak
-    least_bytes = max(MIN_BYTES, MIN_SHARE * peak["peak_bytes"])
+    least_bytes = max(MIN_BYTES, MIN_SHARE * peak.peak_bytes)
     # What was there before the step and stays, such as a data set, may serve a later one.
     held = step.held.filter(~is_model_state, ~lifetimes.held_before)
     if held["bytes"].sum() < least_bytes or step.reads.is_empty():
@@ -33,10 +35,10 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
     ops = step.ops.filter(is_host)
     start_ns, stop_ns = ops.select(pl.col("start_ns").min(), pl.col("end_ns").max()).row(0)
     # What uses a buffer between steps is not in the trace.
-    if peak["time_ns"] > stop_ns:
+    if peak.time_ns > stop_ns:
         return None
     used, until = pl.col("used_ns"), pl.min_horizontal("free_ns", stop_ns)
-    long_idle = (used < peak["time_ns"]) & (until - used >= MIN_IDLE_SHARE * (stop_ns - start_ns))
+    long_idle = (used < peak.time_ns) & (until - used >= MIN_IDLE_SHARE * (stop_ns - start_ns))
     made_ns = step.trace.ops.select(end_ns.gather(held["op_id"])).to_series()
     idle = (
         held.with_columns(made_ns=made_ns)
@@ -53,7 +55,7 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
     if saving_bytes < least_bytes:
         return None
     # Repeated layers count as one place.
-    pattern = pl.col("module").str.replace_all(r"\b\d+\b", "*")
+    pattern = repeats.patterns(idle["module"])
     sources = idle.group_by("line", pattern=pattern).agg(
         pl.col("bytes").sum(), (until - used).min(), modules=pl.col("module").drop_nulls().unique()
     )
@@ -65,16 +67,16 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
     in_layers = idle["module"].drop_nulls().n_unique() >= MIN_LAYERS and bool(modules)
     idle_bytes = int(idle["bytes"].sum())
     return ranked(
-        saving_bytes / peak["peak_bytes"],
+        saving_bytes / peak.peak_bytes,
         "kept",
         f"{units.size(idle_bytes)} of the peak is kept long after its last use",
-        {
+        evidence.Kept(
             **step.where,
-            "idle_bytes": idle_bytes,
-            "buffers": len(idle),
-            "line_bytes": source_bytes,
-            "idle_ns": idle_ns,
-        },
+            idle_bytes=idle_bytes,
+            buffers=len(idle),
+            line_bytes=source_bytes,
+            idle_ns=idle_ns,
+        ),
         _IN_LAYERS if in_layers else _IN_VARIABLES,
         module=module,
         line=line,
@@ -83,18 +85,19 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
 
 
 def _without_unseen_uses(step: PeakStep, idle: pl.DataFrame) -> pl.DataFrame:
+    """Allow for uses that no edge shows, by leaving a buffer out or making its `used_ns` later."""
     ops = step.ops.filter(is_host)
-    # A buffer that an op frees was that op's to hold, as is one saved for the backward pass.
+    # A buffer that is freed inside an op or the backward pass was needed there, so is not idle.
     holding = ops.filter((pl.col("kind") == "op") | (pl.col("phase") == "backward"))
     freed = pl.col("free_ns").fill_null(NEVER_NS)
     instants = idle.select("rank", start_ns=freed - 1, end_ns=freed)
     idle = idle.filter(intervals.overlap_ns(instants, holding, ["rank"]) == 0)
-    # One that outlives the step is state for the next, if some step read an older one like it.
-    older = step.trace.allocations.filter(lifetimes.held_before, ~is_model_state)
-    was_read = pl.col("id").is_in(step.trace.edges["allocation"].implode())
-    carried_sizes = older.filter(was_read)["bytes"].implode()
+    # A buffer that outlives the step may be state for the next, such as a hidden state. It is taken
+    # to be if any step read a buffer of the same size that was made before that step.
+    was_read = step.trace.buffers.with_ids(step.trace.edges["allocation"])
+    carried_sizes = was_read.filter(lifetimes.held_before, ~is_model_state)["bytes"].implode()
     idle = idle.filter(pl.col("free_ns").is_not_null() | ~pl.col("bytes").is_in(carried_sizes))
-    opaque = ops.filter(pl.col("op").str.contains(_OPAQUE)).sort("start_ns")
+    opaque = ops.filter(hides_its_reads(pl.col("op"))).sort("start_ns")
     opaque = opaque.select("start_ns", opaque_ns=pl.col("end_ns").cum_max())
     return (
         idle.with_columns(until_ns=freed)

@@ -1,40 +1,35 @@
 """The step in which an allocator peaked, ready to be replayed with other lifetimes."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from stepstats.analysis.measures.holders import in_allocator, live_after
+from stepstats.analysis.findings.evidence import AtPeak
+from stepstats.analysis.measures.holders import buffers_of, levels_of, live_after
+from stepstats.analysis.measures.peaks import Peak
 from stepstats.trace import intervals
 from stepstats.trace.intervals import Ints
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import end_ns
 
-is_model_state = (
-    pl.col("category").is_in(["parameter", "gradient", "optimizer state"]).fill_null(False)
-)
 NEVER_NS = 2**62
 
 
 class PeakStep:
-    """Each part is worked out on first use, as most steps are ruled out before that."""
+    """The costly parts are worked out on first use, since most findings give up before that."""
 
-    def __init__(
-        self, trace: Trace, peak: dict[str, Any], levels: pl.DataFrame, work_ns: pl.Series
-    ) -> None:
-        self.trace, self.peak, self._levels, self._work_ns = trace, peak, levels, work_ns
-        self.where = {name: peak[name] for name in ("rank", "step", "device", "peak_bytes")}
-        self.held = trace.allocations.filter(in_allocator(peak), live_after(peak["order"]))
-
-    @cached_property
-    def buffers(self) -> pl.DataFrame:
-        return self.trace.allocations.filter(in_allocator(self.peak))
+    def __init__(self, trace: Trace, peak: Peak, work_ns: pl.Series) -> None:
+        self.trace, self.peak, self._work_ns = trace, peak, work_ns
+        self.where = AtPeak(
+            rank=peak.rank, step=peak.step, device=peak.device, peak_bytes=peak.peak_bytes
+        )
+        self.buffers = buffers_of(trace, peak.key)
+        self.held = self.buffers.filter(live_after(peak.order))
 
     @cached_property
     def events(self) -> pl.DataFrame:
-        own = self._levels.filter(in_allocator(self.peak))
+        own = levels_of(self.trace, self.peak.key)
         return own.select("id", "delta_bytes", "held_bytes", pl.col("time_ns").cum_max())
 
     @cached_property
@@ -44,7 +39,7 @@ class PeakStep:
         outer = intervals.outermost(self.trace.ops["parent"], self.trace.ops["kind"] == "op")
         issued_ns = pl.col("start_ns").gather(outer).fill_null(pl.col("start_ns"))
         ops = self.trace.ops.select(*columns, end_ns, work_ns=self._work_ns, issued_ns=issued_ns)
-        return ops.filter(rank=self.peak["rank"], step=self.peak["step"])
+        return ops.filter(rank=self.peak.rank, step=self.peak.step)
 
     @cached_property
     def reads(self) -> pl.DataFrame:
@@ -69,4 +64,4 @@ class PeakStep:
         return levels
 
     def saving_bytes(self, levels: Ints) -> int:
-        return int(self.peak["peak_bytes"] - max(levels.max(), self.peak["baseline_bytes"]))
+        return int(self.peak.peak_bytes - max(levels.max(), self.peak.baseline_bytes))

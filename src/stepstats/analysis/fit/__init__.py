@@ -3,25 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from stepstats.analysis.fit import pairs
-from stepstats.analysis.measures.holders import Place, in_allocator, place
-from stepstats.analysis.memory import NOT_RECORDED, peaks
+from stepstats.analysis.measures import peaks
+from stepstats.analysis.measures.holders import Place, buffers_of, is_model_state, place
+from stepstats.analysis.memory import NOT_RECORDED
 from stepstats.errors import StepstatsError
-from stepstats.trace import lifetimes, units
-from stepstats.trace.model import Trace, must_be_loaded
+from stepstats.trace import units
+from stepstats.trace.buffers import Buffers
+from stepstats.trace.model import Trace
 
 Floats = NDArray[np.float64]
 
 WARN_SHARE = 0.01
 REFUSE_SHARE = 0.25
 MAX_SIZE = 2**40
-FIXED_CATEGORIES = ["parameter", "gradient", "optimizer state"]
 
 
 class Recorded(TypedDict):
@@ -50,11 +51,11 @@ class Fit(TypedDict):
 
 @dataclass(frozen=True)
 class _Recording:
-    """One allocator in one step: its row of `peaks`, and its buffers."""
+    """One allocator in one step: its peak, and its buffers."""
 
     size: int
     trace: Trace
-    peak: dict[str, Any]
+    peak: peaks.Peak
     buffers: pl.DataFrame
 
 
@@ -67,7 +68,7 @@ class _Replay:
         self.recorded_bytes = known_bytes[-1]
         self.slope, self.curve = _curves(recordings, known_bytes)
         self.before = buffers["before"].to_numpy()
-        events = lifetimes.events(buffers.with_columns(id=pl.int_range(pl.len())))
+        events = Buffers.of(buffers.with_columns(id=pl.int_range(pl.len()))).events()
         self.rows = events["id"].to_numpy()
         self.signs = events["delta_bytes"].sign().to_numpy()
 
@@ -101,7 +102,6 @@ def fit(
 
     `traces` holds the same step at two or three sizes, such as batch sizes or sequence lengths.
     """
-    must_be_loaded(*traces.values())
     _check_request(traces, at, memory_bytes)
     recordings = [_recording(int(size), traces[size]) for size in sorted(traces)]
     _check_alike(recordings)
@@ -116,31 +116,31 @@ def fit(
     warnings += _doubts(recordings, known_bytes, unpaired_share)
     if largest == 0:
         warnings.append(f"not even size 1 fits: it needs {units.size(replay.peak(1)[0])}")
-    if replay.peak(MAX_SIZE)[0] == reference.peak["peak_bytes"]:
+    if replay.peak(MAX_SIZE)[0] == reference.peak.peak_bytes:
         warnings.append(
             "nothing grows with the size, so no size is the largest; "
             "check that the recordings were made at different sizes"
         )
-    inferred = any(r.peak["inferred"] or r.peak["baseline_inferred"] for r in recordings)
+    inferred = any(r.peak.inferred or r.peak.baseline_inferred for r in recordings)
     return {
         "size": size,
         "peak_bytes": peak_bytes,
         "peak_op": place(reference.trace, op_id),
-        "peak_moved": op_id != reference.peak["op_id"],
+        "peak_moved": op_id != reference.peak.op_id,
         "memory_bytes": memory_bytes,
         "largest": largest,
-        "allocator": reference.peak["allocator"],
-        "device": reference.peak["device"],
-        "baseline_known": all(r.peak["baseline_known"] for r in recordings),
+        "allocator": reference.peak.allocator,
+        "device": reference.peak.device,
+        "baseline_known": all(r.peak.baseline_known for r in recordings),
         "inferred": ["peak_bytes", "largest", "recorded"] if inferred else [],
         "unpaired_share": unpaired_share,
         "recorded": [
             {
                 "size": r.size,
-                "rank": r.peak["rank"],
-                "step": r.peak["step"],
-                "peak_bytes": r.peak["peak_bytes"],
-                "peak_op": place(r.trace, r.peak["op_id"]),
+                "rank": r.peak.rank,
+                "step": r.peak.step,
+                "peak_bytes": r.peak.peak_bytes,
+                "peak_op": place(r.trace, r.peak.op_id),
             }
             for r in recordings
         ],
@@ -161,19 +161,17 @@ def _check_request(traces: Mapping[int, Trace], at: int | None, memory_bytes: in
 
 
 def _recording(size: int, trace: Trace) -> _Recording:
-    """The accelerator's allocator if there is one, at its highest."""
+    """The scarcest allocator, at its highest."""
     if len(trace.failures):
         raise StepstatsError(
             f"at size {size} the step ran out of memory, so part of it is missing; "
             "record a smaller size, or select a whole step with --step"
         )
-    rows = peaks(trace, lifetimes.levels(trace.allocations))
-    if rows.is_empty():
+    # Of steps with equal peaks the last is taken, since it is furthest from warming up.
+    peak = peaks.scarcest(peaks.by_step(trace).sort(-pl.col("peak_bytes"), -pl.col("step"), "rank"))
+    if peak is None:
         raise StepstatsError(f"at size {size}, {NOT_RECORDED}")
-    on_host = pl.concat_str("allocator", "device").str.contains("(?i)cpu|host_|pinned")
-    # Of equal steps the last, which is furthest from warming up.
-    peak = rows.sort(on_host, -pl.col("peak_bytes"), -pl.col("step"), "rank").row(0, named=True)
-    buffers = pairs.described(trace, trace.allocations.filter(in_allocator(peak)))
+    buffers = pairs.described(trace, buffers_of(trace, peak.key))
     return _Recording(size, trace, peak, buffers)
 
 
@@ -181,7 +179,7 @@ def _check_alike(recordings: list[_Recording]) -> None:
     reference = recordings[-1]
     for other in recordings[:-1]:
         both, sizes = (other, reference), f"at sizes {other.size} and {reference.size}"
-        names = [r.peak["allocator"] for r in both]
+        names = [r.peak.allocator for r in both]
         if len({name.rstrip("0123456789") for name in names}) > 1:
             raise StepstatsError(f"the recordings {sizes} use different allocators: {names}")
         weights = [int(r.buffers.filter(category="parameter")["bytes"].sum()) for r in both]
@@ -191,10 +189,10 @@ def _check_alike(recordings: list[_Recording]) -> None:
                 f"the recordings {sizes} are of different models: their parameters take "
                 f"{units.size(weights[0])} and {units.size(weights[1])}"
             )
-        if reference.peak["peak_bytes"] < 0.9 * other.peak["peak_bytes"]:
+        if reference.peak.peak_bytes < 0.9 * other.peak.peak_bytes:
             raise StepstatsError(
-                f"the peak falls from {units.size(other.peak['peak_bytes'])} to "
-                f"{units.size(reference.peak['peak_bytes'])} {sizes}; are the sizes swapped?"
+                f"the peak falls from {units.size(other.peak.peak_bytes)} to "
+                f"{units.size(reference.peak.peak_bytes)} {sizes}; are the sizes swapped?"
             )
 
 
@@ -229,18 +227,19 @@ def _curves(recordings: list[_Recording], known_bytes: Floats) -> tuple[Floats, 
         (own - row) / (size - other) for other, row in zip(smaller, known_bytes, strict=False)
     ]
     slope = np.where(np.isnan(slopes[-1]), slopes[0], slopes[-1])
-    # Extending magnifies an allocator's rounding, so look through it.
+    # A slope would magnify the allocator's rounding. So a buffer that is proportional to the size
+    # but for that rounding is taken to be exactly so.
     through_zero = np.outer([*smaller, size], own / size)
     proportional = (np.abs(known_bytes - through_zero) < rounding).all(axis=0) & (slope > 0)
     curve = np.zeros_like(own)
     if len(smaller) == 2:
         bend = (slopes[1] - slopes[0]) / (smaller[1] - smaller[0])
         sag_bytes = bend * (smaller[1] - smaller[0]) * (size - smaller[1])
-        # A buffer that stood still and then jumped is a workspace, not a square.
+        # A buffer that kept its size and then jumped is a workspace, and is not given a curve.
         rising = known_bytes[1] > known_bytes[0]
         curve = np.where((sag_bytes >= rounding) & rising & ~proportional, bend, 0)
         slope = slope + curve * (size - smaller[1])
-    fixed = recordings[-1].buffers["category"].is_in(FIXED_CATEGORIES).fill_null(False).to_numpy()
+    fixed = recordings[-1].buffers.select(is_model_state).to_series().to_numpy()
     guess = np.where(fixed, 0, own / size)
     slope = np.where(np.isnan(slope), guess, np.where(proportional, own / size, slope))
     return np.maximum(slope, 0), curve
@@ -264,7 +263,7 @@ def _more_buffers(recordings: list[_Recording]) -> str | None:
 
 def _doubts(recordings: list[_Recording], known_bytes: Floats, unpaired_share: float) -> list[str]:
     doubts = []
-    if unknown := [str(r.size) for r in recordings if not r.peak["baseline_known"]]:
+    if unknown := [str(r.size) for r in recordings if not r.peak.baseline_known]:
         doubts.append(
             f"what was held before the step is not known at size {' and '.join(unknown)}, so the "
             "peak is a lower bound and the largest size an upper bound; `stepstats record` has it"

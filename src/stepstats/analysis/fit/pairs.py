@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from stepstats.analysis.measures import repeats
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
 
@@ -28,16 +29,16 @@ def described(trace: Trace, buffers: pl.DataFrame) -> pl.DataFrame:
     makers = trace.ops.select("node", "op", "phase", outer_op=pl.col("op").gather("parent"))
     before = lifetimes.held_before
     of_maker = ("node", "op", "phase", "outer_op", "module")
-    node = pl.col("node").str.replace_all(r"(\d+)", "00000000${1}")
+    node = repeats.numerical_order(pl.col("node"))
     return (
         buffers.hstack(makers.select(pl.all().gather(buffers["op_id"])))
         .with_columns(pl.when(~before).then(name).alias(name) for name in of_maker)
         .with_columns(
             before=before,
             kept=pl.col("free_ns").is_null(),
-            stem=pl.coalesce("module", "op", "category").str.replace_all(r"[_.]?\d+", ""),
+            stem=repeats.stem(pl.coalesce("module", "op", "category")),
         )
-        .sort(node.str.replace_all(r"0*(\d{9})", "${1}"), "alloc_order", "bytes")
+        .sort(node, "alloc_order", "bytes")
     )
 
 

@@ -1,13 +1,17 @@
 """The buffers that hold an allocator's memory at one moment."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict, cast
+from typing import NamedTuple, TypedDict, cast
 
 import polars as pl
 
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import ALLOCATOR_KEY
+
+# The categories that a model holds whatever the size of its input.
+is_model_state = (
+    pl.col("category").is_in(["parameter", "gradient", "optimizer state"]).fill_null(False)
+)
 
 
 class Place(TypedDict):
@@ -36,8 +40,28 @@ class Group(TypedDict):
     count: int
 
 
-def in_allocator(key: dict[str, Any]) -> pl.Expr:
-    return pl.all_horizontal(pl.col(name).eq_missing(key[name]) for name in ALLOCATOR_KEY)
+class AllocatorKey(NamedTuple):
+    """One allocator in one step. A request that failed may not name its allocator or device."""
+
+    rank: int
+    step: int
+    allocator: str | None
+    device: str | None
+
+
+def in_allocator(key: AllocatorKey) -> pl.Expr:
+    pairs = zip(AllocatorKey._fields, key, strict=True)
+    return pl.all_horizontal(pl.col(name).eq_missing(value) for name, value in pairs)
+
+
+def buffers_of(trace: Trace, key: AllocatorKey) -> pl.DataFrame:
+    """One allocator's rows of `allocations` in one step."""
+    return trace.buffers.in_step(key.rank, key.step).filter(in_allocator(key))
+
+
+def levels_of(trace: Trace, key: AllocatorKey) -> pl.DataFrame:
+    """One allocator's events in one step, each with the `held_bytes` after it."""
+    return trace.buffers.levels.filter(in_allocator(key))
 
 
 def live_after(order: int | None) -> pl.Expr:

@@ -3,8 +3,10 @@
 import polars as pl
 
 from stepstats.dialects.pytorch.devices import allocator_name
+from stepstats.formats import clock
 from stepstats.trace import lifetimes
 
+_NEVER_NS = 2**63 - 1
 _PLACE = ["device", "address"]
 HELD_COLUMNS = {
     "device": pl.String(),
@@ -53,6 +55,21 @@ def to_buffers(
         .with_columns(baseline_known=pl.col("baseline_bytes").is_not_null() | (held is not None))
     )
     return buffers, allocators
+
+
+def in_steps(
+    buffers: pl.DataFrame, allocators: pl.DataFrame, steps: pl.DataFrame
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """For a run of several `steps`, in order: the first and last step in which each buffer is held.
+
+    A step's memory runs from its `start_ns` to the next one's. Each step gets all the allocators.
+    """
+    buffers = buffers.with_columns(
+        step=clock.step_at(buffers["alloc_ns"].fill_null(-_NEVER_NS), steps),
+        last_step=clock.step_at(buffers["free_ns"].fill_null(_NEVER_NS), steps),
+    )
+    # The counters cover the whole run. `memory` shows them with the step of the highest peak.
+    return buffers, allocators.drop("step", strict=False).join(steps.select("step"), how="cross")
 
 
 def counters_of(events: pl.DataFrame) -> pl.DataFrame:

@@ -7,7 +7,6 @@ from stepstats.formats.codecs import columns
 from stepstats.formats.runmetadata import details, graphs
 from stepstats.messages import ExecutorOpts, NodeExecStats, RunMetadata
 from stepstats.messages._schema.frame_pb2 import RunMetadataFrame
-from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import ALLOCATOR_KEY, end_ns, full_device_name, is_host
 
@@ -124,7 +123,7 @@ def _outputs(trace: Trace) -> pl.DataFrame:
 def _memory(trace: Trace, rows: pl.DataFrame, source_id: int) -> pl.DataFrame:
     """Each op's AllocatorMemoryUsed. Inferred lifetimes stay out: records are measurements."""
     measured = trace.allocators.filter(~pl.col("inferred"))
-    levels = lifetimes.levels(trace.allocations).join(
+    levels = trace.buffers.levels.join(
         measured.select(*ALLOCATOR_KEY, "baseline_known"), on=ALLOCATOR_KEY, maintain_order="left"
     )
     levels = levels.with_columns(id=pl.col("op_id").fill_null(source_id))

@@ -1,14 +1,14 @@
 """One step's memory over time, and the buffers that hold it at each moment that is drawn."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 import polars as pl
 
-from stepstats.analysis import memory
-from stepstats.analysis.measures import holders
-from stepstats.trace import lifetimes
+from stepstats.analysis.measures import holders, peaks
 from stepstats.trace.model import Trace
+from stepstats.views.memory import holder_name
+from stepstats.views.report import payload
 
 CHART_PARTS = 600
 TIMELINE_PARTS = 8000
@@ -18,39 +18,25 @@ STACKED_GROUPS = 7
 _CATEGORIES = ["parameter", "optimizer state", "gradient", "input", "activation", "temporary"]
 
 
-def of(trace: Trace, origin_ns: int, length_ns: int, thinned: list[str]) -> list[dict[str, Any]]:
+def of(trace: Trace, origin_ns: int, length_ns: int, thinned: list[str]) -> list[payload.Allocator]:
     """Accelerators first. Moment 0 is the start of the step."""
-    levels = lifetimes.levels(trace.allocations)
-    peaks = memory.peaks(trace, levels).sort(
-        pl.col("device").str.contains("CPU:"), maintain_order=True
-    )
-    return [
-        _allocator(
-            trace, peak, levels.filter(holders.in_allocator(peak)), origin_ns, length_ns, thinned
-        )
-        for peak in peaks.iter_rows(named=True)
-    ]
+    ordered = peaks.listed(peaks.scarcest_first(peaks.by_step(trace)))
+    return [_allocator(trace, peak, origin_ns, length_ns, thinned) for peak in ordered]
 
 
 def _allocator(
-    trace: Trace,
-    peak: dict[str, Any],
-    levels: pl.DataFrame,
-    origin_ns: int,
-    length_ns: int,
-    thinned: list[str],
-) -> dict[str, Any]:
-    levels = levels.select(
+    trace: Trace, peak: peaks.Peak, origin_ns: int, length_ns: int, thinned: list[str]
+) -> payload.Allocator:
+    levels = holders.levels_of(trace, peak.key).select(
         "order", "held_bytes", time_ns=(pl.col("time_ns") - origin_ns).clip(0, length_ns)
     )
-    opening = pl.DataFrame([(-1, peak["baseline_bytes"], 0)], levels.schema, orient="row")
+    opening = pl.DataFrame([(-1, peak.baseline_bytes, 0)], levels.schema, orient="row")
     moments, fine = (
         pl.concat([opening, _sampled(levels, length_ns, parts)])
         for parts in (CHART_PARTS, TIMELINE_PARTS)
     )
 
-    # A buffer is held from moment `first` up to, and not at, moment `until`.
-    buffers = trace.allocations.filter(holders.in_allocator(peak))
+    buffers = holders.buffers_of(trace, peak.key)
     first, until = (
         moments["order"].search_sorted(buffers[name].fill_null(absent), side="left").cast(pl.Int64)
         for name, absent in (("alloc_order", -1), ("free_order", 2**62))
@@ -58,7 +44,7 @@ def _allocator(
     buffers = buffers.with_columns(first=first, until=until).filter(first < until)
     peak_moment = int(moments["held_bytes"].arg_max() or 0)
     at_peak = (pl.col("first") <= peak_moment) & (peak_moment < pl.col("until"))
-    stacks = {
+    stacks: payload.Stacks = {
         "category": _stacked(buffers, pl.col("category"), len(moments)),
         "module": _stacked(buffers, _module_groups(buffers), len(moments)),
     }
@@ -68,19 +54,30 @@ def _allocator(
             f"the memory view lists only {MAX_BUFFERS:,} buffers of a step; its chart counts all"
         )
     return {
-        "name": peak["allocator"],
-        "device": peak["device"],
-        "inferred": peak["inferred"],
-        "baseline_known": peak["baseline_known"],
-        "baseline_inferred": peak["baseline_inferred"],
-        "counter": peak["counter"],
-        "counter_peak_bytes": peak["counter_peak_bytes"],
+        "name": peak.allocator,
+        "device": peak.device,
+        "inferred": peak.inferred,
+        "baseline_known": peak.baseline_known,
+        "baseline_inferred": peak.baseline_inferred,
+        "counter": peak.counter,
+        "counter_peak_bytes": peak.counter_peak_bytes,
         "peak_moment": peak_moment,
-        "moments": moments.drop("order").to_dict(as_series=False),
-        "curve": fine.drop("order").to_dict(as_series=False),
+        "moments": _levels(moments),
+        "curve": _levels(fine),
         "stacks": stacks,
-        "buffers": holders.holders(trace, buffers, origin_ns, ["first", "until"]).to_dicts(),
+        "buffers": _named(holders.holders(trace, buffers, origin_ns, ["first", "until"])),
     }
+
+
+def _levels(points: pl.DataFrame) -> payload.Levels:
+    return {"time_ns": points["time_ns"].to_list(), "held_bytes": points["held_bytes"].to_list()}
+
+
+def _named(held: pl.DataFrame) -> list[payload.Buffer]:
+    buffers = cast(list[payload.Buffer], held.to_dicts())
+    for buffer in buffers:
+        buffer["name"] = holder_name(buffer)
+    return buffers
 
 
 def _sampled(levels: pl.DataFrame, length_ns: int, parts: int) -> pl.DataFrame:
@@ -103,7 +100,7 @@ def _module_groups(buffers: pl.DataFrame) -> pl.Expr:
     return pl.col("module").str.extract(pattern)
 
 
-def _stacked(buffers: pl.DataFrame, group: pl.Expr, moments: int) -> list[dict[str, Any]]:
+def _stacked(buffers: pl.DataFrame, group: pl.Expr, moments: int) -> list[payload.Band]:
     """What each of the largest groups holds at each moment. The rest share a group named null."""
     size = pl.col("bytes")
     buffers = buffers.with_columns(name=group)
@@ -111,7 +108,7 @@ def _stacked(buffers: pl.DataFrame, group: pl.Expr, moments: int) -> list[dict[s
     largest = buffers.drop_nulls("name").group_by("name").agg(weight).sort(-size, "name")
     names = largest["name"].head(STACKED_GROUPS).to_list()
     names.sort(key=lambda name: _CATEGORIES.index(name) if name in _CATEGORIES else 0)
-    series = []
+    series: list[payload.Band] = []
     for name in [*names, None]:
         rest = ~pl.col("name").is_in(pl.Series(names, dtype=pl.String).implode()).fill_null(False)
         members = buffers.filter(rest if name is None else pl.col("name") == name)

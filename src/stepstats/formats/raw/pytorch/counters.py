@@ -6,6 +6,7 @@ import polars as pl
 
 from stepstats.dialects.pytorch.devices import allocator_name
 from stepstats.trace import lifetimes, units
+from stepstats.trace.buffers import Buffers
 
 _TOLERANCE = 0.01
 _COUNTER = "max_memory_allocated"
@@ -73,4 +74,5 @@ def _levels(allocations: pl.DataFrame) -> pl.DataFrame:
     own = allocations.with_columns(rank=0, step=0)
     baseline_bytes = own.filter(lifetimes.held_before)["bytes"].sum()
     first = pl.DataFrame({"time_ns": [0], "held_bytes": [baseline_bytes]})
-    return pl.concat([first, lifetimes.levels(own).select(first.columns)], how="vertical_relaxed")
+    later = Buffers.of(own).levels.select(first.columns)
+    return pl.concat([first, later], how="vertical_relaxed")
