@@ -20,8 +20,8 @@ from browser import CHROMIUM, chromium, opened
 from helpers import SHARED, answer, needs_shared, output, stepstats_process
 
 import stepstats
+from stepstats.dialects.tables import interpreted_trace
 from stepstats.jobs import cluster, files
-from stepstats.trace.making import make_trace
 
 MS = 1_000_000
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
@@ -126,7 +126,7 @@ def made_up(work_ms, clocks_ms=None):
 
 
 def ranks_of(ops):
-    return stepstats.ranks(make_trace("Kineto", ops=ops))
+    return stepstats.ranks(interpreted_trace("Kineto", ops=ops))
 
 
 def write_job(folder, work_ms, named=True):
@@ -173,7 +173,7 @@ def test_only_ranks_that_are_often_and_clearly_late_are_named(work_ms, straggler
 
 
 def test_one_step_shows_who_was_late_but_makes_no_straggler():
-    trace = make_trace("Kineto", ops=made_up([[50, 50]] * 4 + [[50, 900]]))
+    trace = interpreted_trace("Kineto", ops=made_up([[50, 50]] * 4 + [[50, 900]]))
     for found in (stepstats.ranks(trace, step=4), stepstats.ranks(trace.select(step=4))):
         assert (found["stragglers"], found["late_ranks"]) == ([], [1])
         assert found["ranks"][1]["excess"][0]["time_ns"] == 900 * MS
@@ -229,7 +229,7 @@ def test_ranks_in_groups_wait_through_each_other():
     ).with_columns(op=pl.lit("ncclKernel_AllReduce"), kind=pl.lit("collective"))
     begin = pl.col("step") * 110 * MS
     steps = reductions.select("rank", "step", start_ns=begin, end_ns=begin + 110 * MS)
-    found = stepstats.ranks(make_trace("Kineto", ops=reductions, steps=steps))
+    found = stepstats.ranks(interpreted_trace("Kineto", ops=reductions, steps=steps))
     assert [row["waiting_ns"] / MS for row in found["ranks"]] == [40, 0, 40, 40]
     assert found["stragglers"] == [1]
 
@@ -392,7 +392,7 @@ def test_bad_input(tmp_path):
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH")
 def test_the_report_has_a_heat_map(tmp_path):
-    trace = make_trace("Kineto", ops=made_up([[50, 90, 60, 50]] * 3))
+    trace = interpreted_trace("Kineto", ops=made_up([[50, 90, 60, 50]] * 3))
     stepstats.report(trace, tmp_path / "report.html")
     with chromium() as browser, opened(browser, tmp_path / "report.html") as page:
         assert page.get_by_text("Rank 1 is the straggler").count() == 1
