@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 RUNTIME_FREE = """
     bad_input diff exports json_events limits messages notebook path properties query readers
     runmetadata snapshot stored_recordings xspace
+    archives folders load query_files skipping tfrecord
 """.split()  # noqa: SIM905
 
 

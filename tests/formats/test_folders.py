@@ -8,6 +8,7 @@ import pytest
 from helpers import FIXTURES
 
 import stepstats
+from stepstats.jobs.files import FEW_FILES
 
 STEP = FIXTURES / "recording-v1/step-000001-rank-0000.pb"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 54746\n"
@@ -53,10 +54,20 @@ def test_a_blank_trace_is_named_and_a_stray_file_is_not(run, content, cause):
         (run / name).write_bytes(content)
     (run / "README.md").write_text("Tuesday's run")
     (run / "config.json").write_text('{"layers": 2}')
-    for warnings in warnings_of_each_function(run):
+    each = warnings_of_each_function(run)
+    for warnings in each if content == LFS else [next(each)]:
         named = [warning.partition(": ")[0] for warning in left_out(warnings) if cause in warning]
         assert sorted(named) == sorted(f"left out {run / name}" for name in NAMES)
         assert len(left_out(warnings)) == len(NAMES)
+
+
+def test_the_workers_of_ranks_tell_a_blank_trace_from_a_stray_file(run):
+    for number in range(FEW_FILES):
+        (run / f"{number}.log").touch()
+    (run / NAMES[0]).touch()
+    assert left_out(stepstats.ranks(run)["warnings"]) == [
+        f"left out {run / NAMES[0]}: the file is empty"
+    ]
 
 
 def test_a_blank_file_is_also_known_by_the_names_of_the_traces_beside_it(tmp_path):

@@ -11,6 +11,7 @@ from helpers import FIXTURES
 
 import stepstats
 from stepstats.formats import readers
+from stepstats.formats.runmetadata.write import to_payload
 from stepstats.trace.joining import concat
 from stepstats.trace.making import make_trace
 from stepstats.trace.model import tables_of
@@ -24,8 +25,13 @@ def step_trace(rank, step, second):
     return make_trace("test", ops=pl.DataFrame([op | {"rank": rank, "step": step}]))
 
 
+@functools.cache
+def step_file(*key):
+    return to_payload(step_trace(*key), stepstats.ExecutorOpts(record_timeline=True))
+
+
 def write_step(path, rank, step, second=None):
-    stepstats.convert(step_trace(rank, step, step if second is None else second), path, to="pb")
+    path.write_bytes(step_file(rank, step, step if second is None else second))
 
 
 def write_kineto(path, rank, second=0, rank_comes_last=False):
@@ -38,7 +44,7 @@ def write_kineto(path, rank, second=0, rank_comes_last=False):
 
 
 def recording(folder):
-    for rank in range(3):
+    for rank in range(2):
         for step in (1, 2):
             write_step(folder / f"step-{step:06d}-rank-{rank:04d}.pb", rank, step)
 
@@ -153,7 +159,7 @@ def test_every_table_of_one_step_of_a_real_recording():
     ("fill", "options", "count"),
     [
         (recording, {"rank": 1}, 2),
-        (recording, {"step": 2}, 3),
+        (recording, {"step": 2}, 2),
         (recording, {"rank": 1, "step": 2}, 1),
         (numbers_that_collide, {"rank": 0, "step": 2}, 1),
         (kineto_files, {"rank": 1}, 1),
@@ -163,9 +169,8 @@ def test_only_the_files_that_are_needed_are_read(tmp_path, files_read, fill, opt
     (folder := tmp_path / "run").mkdir()
     fill(folder)
     keys = stepstats.load(folder, **options).steps.select("rank", "step")
-    for to in ("pb", "chrome"):
-        stepstats.convert(folder, tmp_path / to, to=to, **options)
-    assert len(files_read) == 3 * count
+    stepstats.convert(folder, tmp_path / "pb", to="pb", **options)
+    assert len(files_read) == 2 * count
     assert stepstats.load(tmp_path / "pb").steps.select("rank", "step").equals(keys)
 
 

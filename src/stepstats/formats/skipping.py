@@ -56,7 +56,8 @@ def _keep_their_ranks(claims: Collection[Claim]) -> bool:
 
 def _keep_their_steps(claims: Collection[Claim]) -> bool:
     """Whether every step is known, and no two of a rank share a number or any time."""
-    numbers, spans = defaultdict(list), defaultdict(list)
+    numbers: dict[int, list[int]] = defaultdict(list)
+    spans: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for claim in claims:
         if claim.steps is None:
             return False

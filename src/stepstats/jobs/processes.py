@@ -19,6 +19,8 @@ import polars as pl
 
 # Each holds a whole file's tables.
 MAX_WORKERS = 8
+# A worker imports from our sys.path, and not from the working folder. Python 3.10 has no -P.
+_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 def results(
@@ -60,12 +62,11 @@ def results(
 
 class _Worker:
     def __init__(self, threads: int) -> None:
-        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "POLARS_MAX_THREADS": str(threads)}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-c", _START, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | settings,
+            env=os.environ | {"POLARS_MAX_THREADS": str(threads)},
             # Ctrl-C reaches only the parent, which ends its workers.
             start_new_session=True,
         )
@@ -89,7 +90,7 @@ class _Worker:
             pass
 
 
-def _serve() -> None:
+def serve() -> None:
     """Answer until the parent closes the pipe, as it also does by dying."""
     with suppress(EOFError, BrokenPipeError), os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)  # A stray print must not land among the answers.
@@ -97,7 +98,3 @@ def _serve() -> None:
             work, path = pickle.load(sys.stdin.buffer)
             pickle.dump(work(path), answers)
             answers.flush()
-
-
-if __name__ == "__main__":
-    _serve()

@@ -13,6 +13,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -23,12 +24,16 @@ from stepstats.trace import units
 MAX_MEMBERS = 100_000
 MAX_DEPTH = 64
 
+# A tar file has no list of members. Past this many, the rest are counted before they are written.
+_MANY_MEMBERS = 2000
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 # The record that ends a large zip file, up to its number of members.
 _ZIP64_END = re.compile(rb"PK\x06\x06.{28}(.{8})", re.DOTALL)
 # zipfile expands the other methods with no bound on memory.
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
+_NOT_REGULAR = "it is a link or a device, and only regular files are read from an archive"
+_BAD_TAR = (tarfile.TarError, ValueError, OverflowError, RecursionError)
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
 
 
@@ -71,11 +76,14 @@ class Unpacker:
             if cause:
                 self._warnings.append(f"left out {source.path}/{'/'.join(parts)}: {cause}")
 
+    def _refuse_too_many(self, source: Source, more_members: int) -> None:
+        if self._members + more_members > MAX_MEMBERS:
+            raise source.error(f"the archive has more members than the limit of {MAX_MEMBERS:,}")
+
     def _count(self, source: Source, members: int, size_bytes: int) -> None:
+        self._refuse_too_many(source, members)
         self._members += members
         self._expanded_bytes += size_bytes
-        if self._members > MAX_MEMBERS:
-            raise source.error(f"the archive has more members than the limit of {MAX_MEMBERS:,}")
         if self._expanded_bytes > MAX_EXPANDED_BYTES:
             limit = units.size(MAX_EXPANDED_BYTES)
             raise source.error(f"the archive holds more than the limit of {limit}")
@@ -84,8 +92,7 @@ class Unpacker:
 
     def _of_zip(self, source: Source) -> Iterator[_Member]:
         # zipfile lists every member before it returns, which takes long if there are millions.
-        if (stated := _stated_zip_members(source)) > MAX_MEMBERS:
-            self._count(source, stated, 0)
+        self._refuse_too_many(source, _stated_zip_members(source))
         try:
             archive = zipfile.ZipFile(source.path)
         except _BAD_ZIP as error:
@@ -104,7 +111,9 @@ class Unpacker:
         stream = _Forwards(source.chunks())
         try:
             with tarfile.open(fileobj=stream, mode="r:") as archive:
-                for info in archive:
+                for position, info in enumerate(archive):
+                    if position == _MANY_MEMBERS:
+                        self._refuse_too_many(source, _tar_members(source) - position)
                     self._count(source, 1, max(info.size, 0))
                     if info.isreg():
                         yield _Member(info.name, partial(archive.extractfile, info))
@@ -113,7 +122,7 @@ class Unpacker:
                         yield _Member(info.name, _NOT_REGULAR)
             # tarfile stops in silence at a bad header, too. A whole archive ends in zeros.
             is_whole = stream.last_read == bytes(tarfile.BLOCKSIZE)
-        except (tarfile.TarError, ValueError, OverflowError, RecursionError):
+        except _BAD_TAR:
             is_whole = False
         stream.seek(MAX_EXPANDED_BYTES)  # Gzip has its checksum at the end.
         if not is_whole or source.cut_short:
@@ -122,7 +131,13 @@ class Unpacker:
             )
 
 
-_NOT_REGULAR = "it is a link or a device, and only regular files are read from an archive"
+def _tar_members(source: Source) -> int:
+    """Counted up to the first damage, or to one past the limit."""
+    count = 0
+    with suppress(*_BAD_TAR), tarfile.open(fileobj=_Forwards(source.chunks()), mode="r:") as tar:
+        while count <= MAX_MEMBERS and tar.next():
+            count += 1
+    return count
 
 
 def _stated_zip_members(source: Source) -> int:
