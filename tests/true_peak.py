@@ -6,17 +6,14 @@ Only the CPU's memory counts, and only after the second optimizer step, if the s
 until then the optimizer's state is still being made.
 """
 
-import json
 import runpy
 import sys
-import tempfile
-from decimal import Decimal
 from itertools import accumulate
 from pathlib import Path
 
 import torch
 
-CPU = 0
+CPU = torch.autograd.DeviceType.CPU
 
 
 def profiled_events(script, *arguments):
@@ -28,22 +25,19 @@ def profiled_events(script, *arguments):
         except SystemExit as ending:
             if ending.code:
                 raise
-    with tempfile.TemporaryDirectory() as folder:
-        export = Path(folder, "trace.json")
-        profile.export_chrome_trace(str(export))
-        return json.loads(export.read_text(), parse_float=Decimal)["traceEvents"]
+    return profile.profiler.kineto_results.events()
 
 
 def peak_bytes(events):
     step_ends = sorted(
-        event["ts"] + event["dur"]
+        event.start_ns() + event.duration_ns()
         for event in events
-        if event.get("cat") == "user_annotation" and event["name"].startswith("Optimizer.step#")
+        if event.name().startswith("Optimizer.step#")
     )
-    changes = [e for e in events if e.get("name") == "[memory]" and e["args"]["Device Type"] == CPU]
-    changes.sort(key=lambda change: change["ts"])
-    levels = list(accumulate((change["args"]["Bytes"] for change in changes), initial=0))
-    warm_up_count = sum(change["ts"] < step_ends[1] for change in changes) if step_ends[1:] else 0
+    changes = [e for e in events if e.name() == "[memory]" and e.device_type() == CPU]
+    changes.sort(key=lambda change: change.start_ns())
+    levels = list(accumulate((change.nbytes() for change in changes), initial=0))
+    warm_up_count = sum(c.start_ns() < step_ends[1] for c in changes) if step_ends[1:] else 0
     return max(levels[warm_up_count:])
 
 

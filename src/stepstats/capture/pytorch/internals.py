@@ -7,6 +7,7 @@ import operator
 import os
 import re
 import sys
+import threading
 from array import array
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,6 +19,7 @@ import torch
 
 from ..faults import CaptureError
 from ..patches import Patches
+from . import plain_export
 
 OLDEST_VERSION = (2, 4)
 ANOTHER_PROFILER = "another PyTorch profiler is running, and only one can"
@@ -148,7 +150,9 @@ class Profiler:
     def export(self, path: Path) -> None:
         if not self._results:
             raise CaptureError("the profiler was stopped by the job")
-        if not self._exports:
+        if not _autograd.kineto_available():
+            plain_export.write(path, self._results[0], threading.get_native_id())
+        elif not self._exports:
             _call_into(self._exports, self._results[0].save, str(path))
         # Kineto does not report a write that failed.
         with suppress(FileNotFoundError), path.open("rb") as file:
