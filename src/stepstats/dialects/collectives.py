@@ -5,7 +5,7 @@ import re
 import polars as pl
 
 from stepstats.trace import dtypes, intervals
-from stepstats.trace.schema import Text, conform, is_on_accelerator
+from stepstats.trace.schema import Int, Text, conform, is_on_accelerator
 
 # An accelerator's kernel is a collective if its name matches one of these. Add a line for another.
 KERNELS = [
@@ -69,27 +69,29 @@ def call_of(name: pl.Expr) -> pl.Expr:
     return found
 
 
-def enclosing_ops(ops: pl.DataFrame) -> pl.DataFrame:
-    """The ops that carry a collective, marked `carries`, and all ops around them."""
+def candidates(ops: pl.DataFrame) -> pl.DataFrame:
+    """The few ops that communicate, and all ops around them. This matches no name, so is quick."""
+    may_carry = _kind.is_in(["collective", "transfer"]) | (pl.col("phase") == "communication")
+    ids = level = ops.select(may_carry).to_series().arg_true().cast(Int)
+    if ids.is_empty():
+        return ops.clear()
+    while len(level := ops["parent"].gather(level).drop_nulls().unique()):
+        ids = pl.concat([ids, level])
+    return ops.select("id", "parent", "op", "kind", "placement", "device")[ids.unique().sort()]
+
+
+def _carries_one() -> pl.Expr:
     # XLA and TensorFlow also run collectives as plain ops on a CPU.
     on_cpu = (_kind == "op") & ~is_on_accelerator(pl.coalesce("placement", "device"))
-    carries = (
+    return (
         (_kind == "collective")
         | (_kind == "transfer") & is_on_gloo_thread(_op)
         | on_cpu & is_kernel(_op) & ~is_caller(_op) & call_of(_op).is_not_null()
     )
-    # Matching names is slow, so only the few ops that can communicate are looked at.
-    may_carry = _kind.is_in(["collective", "transfer"]) | (pl.col("phase") == "communication")
-    candidates = ops.select("id", "op", "kind", "placement", "device", "phase").filter(may_carry)
-    ids = level = carriers = (candidates.filter(carries) if len(candidates) else candidates)["id"]
-    while len(level := ops["parent"].gather(level).drop_nulls().unique()):
-        ids = pl.concat([ids, level])
-    ids = ids.unique().sort()
-    return ops.select("id", "parent", "op")[ids].with_columns(carries=ids.is_in(carriers.implode()))
 
 
 def to_table(ops: pl.DataFrame, inputs: pl.DataFrame, stated: pl.DataFrame) -> pl.DataFrame:
-    """`ops` is from `enclosing_ops`, and the `op_id` of `inputs` is a row number of it.
+    """`ops` is from `candidates`, and the `op_id` of `inputs` is a row number of it.
 
     `stated` has what the file says, in the table's columns, of a collective or an op around it.
     """
@@ -109,7 +111,7 @@ def to_table(ops: pl.DataFrame, inputs: pl.DataFrame, stated: pl.DataFrame) -> p
     inherited = [intervals.inherit(parent, column) for column in shown]
     return (
         ops.hstack([*facts.drop("op_id"), *inherited])
-        .filter("carries")
+        .filter(_carries_one())
         .with_columns(
             op_id="id",
             call=pl.coalesce("call", "shown_call", call_of(_op)),

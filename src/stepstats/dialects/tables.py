@@ -26,7 +26,7 @@ def interpreted_trace(format: str, warnings: Iterable[str] = (), **tables: Table
     shapes = trace.ops["input_shapes"]
 
     # These functions outlive the reader, so they are given only the rows that they need.
-    around = collectives.enclosing_ops(trace.ops)
+    around = collectives.candidates(trace.ops)
     texts = shapes[around["id"]], None if dtypes is None else dtypes[around["id"]]
     derived = {"collectives": partial(_collectives, around, texts, stated)}
     if "inputs" not in tables and shapes.count():
