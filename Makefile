@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 
-.PHONY: demo test test-slow test-versions lint bench messages web
+.PHONY: demo test test-quick test-slow test-versions lint bench messages web
 
 demo: .venv/.demo
 	$(BIN)/stepstats record --force -o runs/demo examples/train_transformer.py
@@ -10,6 +10,9 @@ demo: .venv/.demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -n 2 -m "not (slow or torch or tensorflow or jax or onnx or browser)"
 
 # These two need micromamba, and keep the environments that they make in .environments_cache.
 test-slow: .venv/.dev

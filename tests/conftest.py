@@ -1,10 +1,14 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 
 # Workers share the cores, and threads that compete for them make timings erratic.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+# By marker, the module that a test needs. The environment of the lowest versions has none of them.
+RUNTIMES = {"torch": "torch", "tensorflow": "tensorflow", "jax": "jax", "onnx": "onnxruntime"}
 
 
 def pytest_addoption(parser):
@@ -16,6 +20,9 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    for marker, module in RUNTIMES.items():
+        if item.get_closest_marker(marker) and not find_spec(module):
+            pytest.skip(f"needs {module}")
     if item.get_closest_marker("gpu"):
         import torch
 

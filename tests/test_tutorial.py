@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, needs
+from helpers import ROOT
 
 import stepstats
 
-pytestmark = [pytest.mark.torch, needs("torch")]
+pytestmark = pytest.mark.torch
 
 PAGE = (ROOT / "docs" / "tutorial.md").read_text()
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)

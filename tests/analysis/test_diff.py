@@ -7,7 +7,7 @@ from html import escape
 
 import polars as pl
 import pytest
-from helpers import FIXTURES, answer, needs, output, stepstats_process
+from helpers import FIXTURES, answer, output, stepstats_process
 from markdown_it import MarkdownIt
 
 import stepstats
@@ -273,6 +273,8 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.onnx
+@pytest.mark.torch
 def test_a_sleep_fails_the_gate_and_names_its_module(runs):
     done = stepstats_process("diff", runs / "base", runs / "slow", "--fail-over", "time=10%")
     assert done.returncode == 1
@@ -281,7 +283,7 @@ def test_a_sleep_fails_the_gate_and_names_its_module(runs):
     assert "Passed" in output("diff", runs / "slow", runs / "base", "--fail-over", "time=10%")
 
 
-@needs("torch")
+@pytest.mark.torch
 def test_a_sleep_after_a_modules_last_op_is_still_its_own(tmp_path):
     import torch
 
@@ -300,7 +302,7 @@ def test_a_sleep_after_a_modules_last_op_is_still_its_own(tmp_path):
     assert answer("path", tmp_path / "slow")["modules"][0]["name"] == "0"
 
 
-@needs("torch")
+@pytest.mark.torch
 def test_time_before_the_first_op_counts(tmp_path):
     import torch
 
@@ -315,6 +317,8 @@ def test_time_before_the_first_op_counts(tmp_path):
     assert gate(base, slow)["exceeded"]
 
 
+@pytest.mark.onnx
+@pytest.mark.torch
 def test_a_kept_buffer_is_first_with_its_size(runs):
     result = answer("diff", runs / "base", runs / "large", "--limit", "1")
     (row,) = result["rows"]
@@ -323,6 +327,8 @@ def test_a_kept_buffer_is_first_with_its_size(runs):
     assert result["omitted_rows"] >= 4
 
 
+@pytest.mark.onnx
+@pytest.mark.torch
 def test_pytorch_and_its_onnx_export_are_compared_by_kind(runs):
     result = answer("diff", runs / "base", runs / "onnx")
     assert result["by"] == "kind"
@@ -331,6 +337,8 @@ def test_pytorch_and_its_onnx_export_are_compared_by_kind(runs):
     assert in_both >= {"convolution", "matrix product", "normalisation", "elementwise"}
 
 
+@pytest.mark.onnx
+@pytest.mark.torch
 @pytest.mark.parametrize("budget", ["time=10", "memory=5%"])
 def test_bad_or_uncheckable_budgets_exit_2(runs, budget):
     done = stepstats_process("diff", runs / "base", runs / "onnx", "--fail-over", budget)

@@ -53,6 +53,7 @@ def test_the_example_is_healthy(tmp_path):
     assert found(stepstats.load(tmp_path)) == {}
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("delay_s", [0, 0.1])
 def test_slow_loading_on_a_cpu(tmp_path, delay_s):
     class Rows(torch.utils.data.IterableDataset):
@@ -70,6 +71,7 @@ def test_slow_loading_on_a_cpu(tmp_path, delay_s):
         assert findings["input"]["saving_ns"] >= delay_s * 1e9
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("where", ["generator", "module", "one step"])
 def test_slow_python_outside_the_model(tmp_path, where):
     def batches():
@@ -217,6 +219,7 @@ def test_a_wait_on_another_thread_or_by_the_profiler_costs_nothing():
     assert found(concat([make_trace("test", ops=rows) for rows in (step, later)])) == {}
 
 
+@pytest.mark.torch
 def test_checkpointing_saves_what_was_predicted(tmp_path):
     blocks = (nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 8)) for _ in range(6))
     model, x = nn.Sequential(), torch.randn(16384, 8)
@@ -247,6 +250,7 @@ def test_checkpointing_saves_what_was_predicted(tmp_path):
     assert found(after) == {}
 
 
+@pytest.mark.torch
 def test_a_list_of_modules_is_checkpointed_member_by_member(tmp_path):
     class Net(nn.Module):
         def __init__(self):
@@ -265,6 +269,7 @@ def test_a_list_of_modules_is_checkpointed_member_by_member(tmp_path):
     assert found(trace)["checkpoint"]["module"] == "down.*"
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("gradients", [True, False])
 def test_inference_that_keeps_a_graph_is_told_to_turn_gradients_off(tmp_path, gradients):
     model = nn.Sequential(nn.Sequential(nn.Linear(1, 256), *(nn.GELU() for _ in range(6))))
@@ -276,6 +281,7 @@ def test_inference_that_keeps_a_graph_is_told_to_turn_gradients_off(tmp_path, gr
         assert "no_grad" in findings["kept"]["change"]
 
 
+@pytest.mark.torch
 def test_a_cache_that_the_next_step_reads_is_not_called_kept(tmp_path):
     cache = []
 
@@ -292,6 +298,7 @@ def test_a_cache_that_the_next_step_reads_is_not_called_kept(tmp_path):
     assert found(stepstats.load(tmp_path)) == {}
 
 
+@pytest.mark.torch
 def test_a_buffer_kept_after_its_last_use(tmp_path):
     def step(keep):
         table = torch.ones(16 * MIB)
@@ -309,6 +316,7 @@ def test_a_buffer_kept_after_its_last_use(tmp_path):
     assert found(after) == {}
 
 
+@pytest.mark.torch
 def test_buffers_in_a_compiled_region_are_not_called_kept(tmp_path):
     @torch.compile(backend="aot_eager")
     def loss(weights):
@@ -320,6 +328,7 @@ def test_buffers_in_a_compiled_region_are_not_called_kept(tmp_path):
     assert "kept" not in found(trace)
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("leak", [True, False])
 def test_growth(tmp_path, leak):
     model, x, history = nn.Linear(16, 1024), torch.randn(512, 16), []
@@ -341,6 +350,7 @@ def test_growth(tmp_path, leak):
         assert findings["growth"]["line"].endswith(line_of(step, "history.append"))
 
 
+@pytest.mark.torch
 def test_growth_names_the_leak_among_buffers_of_one_size_and_ignores_a_one_off(tmp_path):
     weight, state = torch.ones(1, requires_grad=True), {"total": 0}
 

@@ -58,6 +58,7 @@ def arguments(runs, name):
     return "fit", f"2={runs}/{name}2", f"4={runs}/{name}4"
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("name", torch_models.MODELS)
 def test_pytorch_grows_as_a_real_run_does(runs, name):
     got = answer(*arguments(runs, name), "--at", 16)
@@ -67,6 +68,7 @@ def test_pytorch_grows_as_a_real_run_does(runs, name):
     assert (got["largest"], got["inferred"]) == (None, [])
 
 
+@pytest.mark.torch
 def test_the_peak_moves_out_of_the_optimizer(runs):
     got = answer(*arguments(runs, "conv"), "--at", 512)
     assert got["peak_moved"]
@@ -76,6 +78,7 @@ def test_the_peak_moves_out_of_the_optimizer(runs):
     assert "The peak moves from" in text and "Largest size that fits in 1.00 GiB" in text
 
 
+@pytest.mark.torch
 def test_different_models_are_refused(runs):
     with pytest.raises(StepstatsError, match="different models"):
         stepstats.fit(
@@ -83,6 +86,7 @@ def test_different_models_are_refused(runs):
         )
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize(
     ("extra", "message"),
     [(["2=again"], "given twice"), (["run"], "SIZE=TRACE"), (["--memory", "lots"], "16GiB")],
@@ -93,6 +97,7 @@ def test_bad_usage_is_one_line(runs, extra, message):
     assert message in done.stderr
 
 
+@pytest.mark.onnx
 def test_onnx_runtime_is_marked_inferred(tmp_path):
     import onnx
     import onnxruntime
@@ -113,6 +118,7 @@ def test_onnx_runtime_is_marked_inferred(tmp_path):
     assert "third recording" in answer("fit", *given[:2], "--at", 64)["warnings"][-1]
 
 
+@pytest.mark.tensorflow
 def test_tensorflow_with_shifted_names(tmp_path):
     import tensorflow as tf
 

@@ -104,6 +104,7 @@ def test_other_work_on_the_host_after_the_last_kernel():
     assert not said(stepstats.summary(changed(slow_loading(), phase, without=late)))
 
 
+@pytest.mark.torch
 def test_memory_findings_stay_without_their_cost_in_time(tmp_path):
     torch = pytest.importorskip("torch")
     blocks = [

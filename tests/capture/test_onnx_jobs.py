@@ -17,6 +17,8 @@ from stepstats.capture.onnx import models, profiles
 from stepstats.capture.plan import Plan
 from stepstats.recording.launcher import Launch
 
+pytestmark = pytest.mark.onnx
+
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, RLIMIT_AS or /proc")
 
 # Name another environment's Python here, to try its ONNX Runtime. It needs no stepstats.

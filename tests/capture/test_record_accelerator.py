@@ -8,7 +8,7 @@ from recorded_jobs import Job
 
 import stepstats
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 SETUP = """\
 import json, sys, time, torch, simulated_device

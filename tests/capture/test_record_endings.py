@@ -8,7 +8,7 @@ import pytest
 from helpers import answer, output
 from recorded_jobs import TRAINING, Job, is_running, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 FOUR_STEPS = TRAINING + "for _ in range(4): train(optimizer)\n"
 WAIT = "print(os.getpid(), flush=True)\nwhile True: time.sleep(0.01)\n"

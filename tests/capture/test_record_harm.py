@@ -9,7 +9,7 @@ from recorded_jobs import BATCHES_DIE, MODEL, TRAINING, Job
 
 import stepstats
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 KEPT = [2, 3, 4, 5, 6]
 
 

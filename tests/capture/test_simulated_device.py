@@ -8,6 +8,8 @@ from itertools import accumulate, pairwise
 import pytest
 from helpers import ROOT, require_program
 
+pytestmark = pytest.mark.torch
+
 SCRIPT = """
 import copy, json, sys
 import simulated_device as sim, torch

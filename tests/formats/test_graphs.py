@@ -126,7 +126,10 @@ def cost_nodes(trace):
     return {node.name: node for node in written(trace).cost_graph.node}
 
 
-@pytest.fixture(scope="module", params=[two_devices, loop, kernels, cluster, pytorch])
+@pytest.fixture(
+    scope="module",
+    params=[two_devices, loop, kernels, cluster, pytest.param(pytorch, marks=pytest.mark.torch)],
+)
 def case(request):
     trace = request.param()
     return trace, written(trace)
@@ -197,6 +200,7 @@ def test_an_accelerator_op_costs_what_its_kernels_take():
     assert costs == {"_SOURCE": 0, "conv0": 100 + 100 + 30 + 7 + 3}
 
 
+@pytest.mark.torch
 def test_pytorch_costs_count_once_and_aliases_are_true():
     trace = pytorch()
     nodes = cost_nodes(trace)

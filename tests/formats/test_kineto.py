@@ -9,7 +9,7 @@ import torch_models
 from helpers import SHARED, answer, needs_shared, output
 
 import stepstats
-from stepstats.views.kernels import short_kernel_name
+from stepstats.dialects.gpu.short_names import short_kernel_name
 
 
 def event(category, name, ts, dur, tid=1, **args):
@@ -57,6 +57,7 @@ def both(tmp_path_factory):
     return folder / "theirs.json", folder / "ours"
 
 
+@pytest.mark.torch
 def test_an_export_and_a_recording_give_the_same_op_table(both):
     theirs, ours = (stepstats.load(path) for path in both)
     columns = ["op", "kind", "parent", "phase", "input_shapes", "flops", "moved_bytes"]
@@ -68,6 +69,7 @@ def test_an_export_and_a_recording_give_the_same_op_table(both):
     assert tables[0] == tables[1]
 
 
+@pytest.mark.torch
 def test_stacks_give_modules_and_lines_to_backward_too(both):
     products = stepstats.load(both[0]).ops.filter(pl.col("flops").is_not_null())
     head = products.filter(pl.col("module").str.contains(r"^Encoder_0\.Linear_\d+$"))

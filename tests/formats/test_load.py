@@ -6,7 +6,7 @@ import types
 
 import polars as pl
 import pytest
-from helpers import FIXTURES, answer, needs
+from helpers import FIXTURES, answer
 
 import stepstats
 from stepstats.formats import readers
@@ -59,7 +59,6 @@ def test_our_messages_load():
 
 
 @pytest.mark.tensorflow
-@needs("tensorflow")
 def test_tensorflows_own_messages_load():
     from tensorflow.core.protobuf import config_pb2
 

@@ -171,6 +171,7 @@ def test_workers_with_several_windows(tmp_path, own_ranks):
     assert any("read as ranks" in warning for warning in trace.warnings) != own_ranks
 
 
+@pytest.mark.onnx
 @pytest.mark.parametrize("named", [True, False])
 def test_the_optimised_model_gives_lifetimes(tmp_path, named):
     onnx = pytest.importorskip("onnx")

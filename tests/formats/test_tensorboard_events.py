@@ -11,6 +11,8 @@ from stepstats.formats import tensorboard
 from stepstats.formats.codecs import tfrecord
 from stepstats.formats.source import Source
 
+pytestmark = pytest.mark.tensorflow
+
 tensorflow = pytest.importorskip("tensorflow")
 tf = tensorflow.compat.v1
 

@@ -9,6 +9,8 @@ from helpers import SHARED, expected
 import stepstats
 from stepstats.errors import StepstatsError
 
+pytestmark = pytest.mark.tensorflow
+
 tf = pytest.importorskip("tensorflow").compat.v1
 
 

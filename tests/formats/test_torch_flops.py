@@ -11,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stepstats
 
+pytestmark = pytest.mark.torch
+
 
 def counted(tmp_path, step):
     """Our FLOPs and PyTorch's, by op."""

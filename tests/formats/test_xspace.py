@@ -8,7 +8,7 @@ import sys
 
 import polars as pl
 import pytest
-from helpers import SHARED, answer, expected, needs, needs_shared
+from helpers import SHARED, answer, expected, needs_shared
 
 import stepstats
 from stepstats.formats.source import Source
@@ -106,7 +106,7 @@ def test_tensorflow_kernels_count_towards_their_ops():
     assert ops[launches["parent"]]["node"].equals(kernels["node"])
 
 
-@needs("tensorflow")
+@pytest.mark.tensorflow
 def test_tensorflow_on_a_cpu(tmp_path):
     trace = profiled(TENSORFLOW, tmp_path)
     assert trace.steps["step"].to_list() == [5, 6, 7]
@@ -122,7 +122,7 @@ def test_tensorflow_on_a_cpu(tmp_path):
     assert 1 <= step.allocations.filter(op_id=product)["bytes"].max() / (512 * 256 * 4) < 2
 
 
-@needs("jax")
+@pytest.mark.jax
 def test_jax_on_a_cpu(tmp_path):
     trace = profiled(JAX, tmp_path)
     assert trace.steps["step"].to_list() == [5, 6, 7]

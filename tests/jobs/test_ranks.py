@@ -62,6 +62,7 @@ def delayed(tmp_path_factory):
     return recorded_job(tmp_path_factory.mktemp("delayed"), late_rank=1)
 
 
+@pytest.mark.torch
 def test_the_delayed_rank_is_named_with_what_it_was_doing(delayed):
     assert len(list(delayed.iterdir())) == 10
     found = answer("ranks", delayed)
@@ -79,11 +80,13 @@ def test_the_delayed_rank_is_named_with_what_it_was_doing(delayed):
     assert answer("ranks", delayed, "--step", 4)["steps"] == [4]
 
 
+@pytest.mark.torch
 def test_a_balanced_job_has_no_straggler(tmp_path):
     found = stepstats.ranks(recorded_job(tmp_path, late_rank=-1))
     assert (found["stragglers"], found["matched_steps"]) == ([], [2, 3, 4, 5, 6])
 
 
+@pytest.mark.torch
 def test_under_torchrun(tmp_path):
     # Its store listens on every interface, so it gets a network that has only loopback.
     private = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
@@ -390,6 +393,7 @@ def test_bad_input(tmp_path):
         stepstats.ranks(write_job(tmp_path, [[50, 90]]), step=9)
 
 
+@pytest.mark.browser
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH")
 def test_the_report_has_a_heat_map(tmp_path):
     trace = interpreted_trace("Kineto", ops=made_up([[50, 90, 60, 50]] * 3))

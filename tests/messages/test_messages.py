@@ -44,7 +44,7 @@ def described(descriptor):
     }
 
 
-@needs("tensorflow")
+@pytest.mark.tensorflow
 def test_every_field_and_enum_value_is_tensorflows():
     from tensorflow.core.protobuf import config_pb2
 
@@ -88,7 +88,7 @@ def python(code):
 
 
 @pytest.mark.parametrize("imports", [(OURS, THEIRS), (THEIRS, OURS)], ids=["before", "after"])
-@needs("tensorflow")
+@pytest.mark.tensorflow
 def test_imports_beside_tensorflow(imports):
     assert python("\n".join([*imports, EXCHANGE])) == "cpu"
 

@@ -15,6 +15,8 @@ import pytest
 from stepstats.formats.codecs.wire import field
 from stepstats.messages import ExecutorOpts, RunMetadata
 
+pytestmark = pytest.mark.tensorflow
+
 ISOLATED = [
     "unshare",
     "--map-root-user",

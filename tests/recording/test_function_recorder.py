@@ -21,7 +21,10 @@ from stepstats.capture.window import Call
 from stepstats.formats.raw.read import build
 from stepstats.formats.runmetadata import read
 
-pytestmark = pytest.mark.filterwarnings("error::stepstats.errors.RecordingWarning")
+pytestmark = [
+    pytest.mark.tensorflow,
+    pytest.mark.filterwarnings("error::stepstats.errors.RecordingWarning"),
+]
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.normal(size=(4, 16, 16, 3)).astype("float32")

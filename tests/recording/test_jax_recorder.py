@@ -32,6 +32,8 @@ from stepstats.formats.xspace import planes
 jax = pytest.importorskip("jax")
 from stepstats.capture.jax.window import JaxWindow  # noqa: E402
 
+pytestmark = pytest.mark.jax
+
 jnp = jax.numpy
 model = runpy.run_path(str(ROOT / "benchmarks" / "jax_model.py"))
 SIZES = {"layers": 2, "width": 64, "batch": 4, "length": 32, "words": 512}

@@ -21,7 +21,10 @@ from stepstats.messages import RunMetadata
 from stepstats.recording.folder import Folder
 from stepstats.recording.onnx_model import make_feeds, record_model
 
-pytestmark = pytest.mark.filterwarnings("error::stepstats.errors.RecordingWarning")
+pytestmark = [
+    pytest.mark.onnx,
+    pytest.mark.filterwarnings("error::stepstats.errors.RecordingWarning"),
+]
 
 
 def session_of(built, options=None):

@@ -10,6 +10,8 @@ from helpers import ROOT, answer, output, stepstats_process
 
 import stepstats
 
+pytestmark = pytest.mark.torch
+
 SETUP = """
 import sys, torch
 torch.manual_seed(0)

@@ -15,7 +15,6 @@ from recorded_jobs import MODEL, TRAINING, Job
 import stepstats
 from stepstats.formats import runs
 
-slow = pytest.mark.slow
 LOOP = "for _ in range(8): train(optimizer)\n"
 PROGRAMS = Path(sys.executable).parent
 
@@ -99,7 +98,8 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-@slow
+@pytest.mark.slow
+@pytest.mark.torch
 def test_torchrun_gives_one_run_with_every_rank(tmp_path):
     job = Job(tmp_path, MODEL, DISTRIBUTED)
     job.command = [*TORCHRUN, "--master-port", free_port(), "job.py", "--a-secret"]
@@ -114,7 +114,8 @@ def test_torchrun_gives_one_run_with_every_rank(tmp_path):
     assert not any(b"a-secret" in file.read_bytes() for file in job.out.iterdir())
 
 
-@slow
+@pytest.mark.slow
+@pytest.mark.torch
 def test_torchrun_can_also_start_stepstats(tmp_path):
     Job(tmp_path, MODEL, DISTRIBUTED)
     command = [*TORCHRUN, "--master-port", free_port(), "-m", "stepstats"]
@@ -126,7 +127,8 @@ def test_torchrun_can_also_start_stepstats(tmp_path):
     assert keys(tmp_path / "run") == of_ranks(0, 1)
 
 
-@slow
+@pytest.mark.slow
+@pytest.mark.torch
 def test_accelerate_launch(tmp_path):
     job = Job(tmp_path, TRAINING, LOOP)
     job.command = [PROGRAMS / "accelerate", "launch", "--cpu", "job.py"]
@@ -134,7 +136,8 @@ def test_accelerate_launch(tmp_path):
     assert keys(job.out) == of_ranks(0)
 
 
-@slow
+@pytest.mark.slow
+@pytest.mark.torch
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_children_of_multiprocessing_are_ranks_and_the_parent_leaves_nothing(tmp_path, method):
     job = Job(
@@ -157,7 +160,8 @@ def test_children_of_multiprocessing_are_ranks_and_the_parent_leaves_nothing(tmp
     ]
 
 
-@slow
+@pytest.mark.slow
+@pytest.mark.torch
 def test_machines_that_share_the_folder_make_one_recording_and_replace_it_whole(tmp_path):
     job = Job(tmp_path, TRAINING, LOOP)
 
@@ -173,7 +177,8 @@ def test_machines_that_share_the_folder_make_one_recording_and_replace_it_whole(
     assert identities(job.out)[0].id != first_id
 
 
-@slow
+@pytest.mark.slow
+@pytest.mark.torch
 def test_a_second_script_of_one_command_gets_a_folder_of_its_own(tmp_path):
     job = Job(
         tmp_path, TRAINING, "for _ in range(8): train(optimizer, torch.ones(len(sys.argv), 16))"

@@ -9,6 +9,8 @@ from helpers import FIXTURES
 
 import stepstats
 
+pytestmark = pytest.mark.torch
+
 
 def record(folder, op, *, skip=0, overwrite=False):
     recorder = stepstats.Recorder(folder, skip=skip, overwrite=overwrite)

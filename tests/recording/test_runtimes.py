@@ -82,7 +82,19 @@ def jax():
 COMPILING = (function, onnx_runtime, jax)
 
 
-@pytest.fixture(scope="module", params=[pytorch, session, *COMPILING])
+MARKERS = {
+    pytorch: "torch",
+    session: "tensorflow",
+    function: "tensorflow",
+    onnx_runtime: "onnx",
+    jax: "jax",
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(make, marks=getattr(pytest.mark, name)) for make, name in MARKERS.items()],
+)
 def target(request):
     with request.param() as (call, arguments):
         yield call, arguments, request.param in COMPILING

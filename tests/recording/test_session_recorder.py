@@ -22,6 +22,8 @@ from stepstats.errors import RecordingWarning
 from stepstats.formats.raw.tensorflow import failure
 from stepstats.formats.runmetadata import read
 
+pytestmark = pytest.mark.tensorflow
+
 tf1 = tf.compat.v1
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 

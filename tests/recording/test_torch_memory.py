@@ -13,6 +13,8 @@ from helpers import answer
 import stepstats
 from stepstats.messages import RunMetadata
 
+pytestmark = pytest.mark.torch
+
 CASES = [f"{name}-{when}" for name in torch_models.MODELS for when in ("first", "last")]
 
 

@@ -10,7 +10,10 @@ from helpers import answer, output, stepstats_process
 
 import stepstats
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+pytestmark = [
+    pytest.mark.torch,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS"),
+]
 
 SETUP = """\
 import resource, sys, torch

@@ -17,6 +17,8 @@ import stepstats
 from stepstats.capture.pytorch import tracer
 from stepstats.formats.raw.pytorch import dataflow
 
+pytestmark = pytest.mark.torch
+
 
 def record(tmp_path, function, *args):
     with no_recording_warning():

@@ -58,6 +58,8 @@ def picture(page):
     return page.locator("#lanes").evaluate("canvas => canvas.toDataURL()")
 
 
+@pytest.mark.browser
+@pytest.mark.torch
 def test_the_timeline_zooms_pans_and_searches(browser, run):
     with opened(browser, run.with_suffix(".html"), "timeline") as page:
         whole = picture(page)
@@ -83,6 +85,8 @@ def test_the_timeline_zooms_pans_and_searches(browser, run):
         expect(page.locator(".details")).to_contain_text("on the critical path")
 
 
+@pytest.mark.browser
+@pytest.mark.torch
 def test_a_click_in_the_memory_chart_shows_that_moments_holders(browser, run):
     (peak,) = answer("memory", run)["allocators"]
     buffers = stepstats.load(run, step=peak["step"])
@@ -114,6 +118,8 @@ def test_a_click_in_the_memory_chart_shows_that_moments_holders(browser, run):
         ]
 
 
+@pytest.mark.browser
+@pytest.mark.torch
 def test_a_choice_in_one_view_holds_in_all(browser, run):
     with opened(browser, run.with_suffix(".html"), "modules") as page:
         page.locator('.flame button[title^="encoder.layers.1:"]').click()
@@ -131,6 +137,8 @@ def test_a_choice_in_one_view_holds_in_all(browser, run):
         expect(page.locator("tr.chosen")).to_have_count(0)
 
 
+@pytest.mark.browser
+@pytest.mark.torch
 def test_the_op_table_sorts_and_filters_each_step(browser, run):
     with opened(browser, run.with_suffix(".html"), "ops") as page:
         for index, step in enumerate((1, 2)):
@@ -149,6 +157,8 @@ def test_the_op_table_sorts_and_filters_each_step(browser, run):
             assert cells == sorted(cells, reverse=True)
 
 
+@pytest.mark.browser
+@pytest.mark.torch
 def test_the_theme_follows_the_system_and_can_be_switched(browser, run):
     with opened(browser, run.with_suffix(".html"), color_scheme="dark") as page:
         expect(page.locator("body")).to_have_css("background-color", "rgb(18, 21, 26)")
@@ -156,6 +166,7 @@ def test_the_theme_follows_the_system_and_can_be_switched(browser, run):
         expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 247)")
 
 
+@pytest.mark.browser
 def test_names_from_a_trace_stay_text(browser, tmp_path):
     evil = "<script>alert(1)<\x2fscript><img src=x onerror=alert(2)>\x1b[31m[bold]__proto__"
     ops = pl.DataFrame(
@@ -195,6 +206,8 @@ def test_names_from_a_trace_stay_text(browser, tmp_path):
         assert "[bold]" in result.stdout
 
 
+@pytest.mark.browser
+@pytest.mark.torch
 def test_a_failure_and_thinning_are_shown(browser, tmp_path, monkeypatch):
     with pytest.raises(RuntimeError):
         stepstats.Recorder(tmp_path / "run").run(lambda: torch.ones(4).exp().repeat(2**48))
@@ -207,6 +220,7 @@ def test_a_failure_and_thinning_are_shown(browser, tmp_path, monkeypatch):
         expect(page.locator(".missing")).to_contain_text("stepstats record")
 
 
+@pytest.mark.browser
 def test_without_kernels_the_report_does_not_say_that_nothing_stands_out(browser, tmp_path):
     whole = queued_loop.loop(40, 10)
     copies = whole.ops.with_columns(pl.col("kind").replace("kernel", "copy"))
@@ -220,6 +234,7 @@ def test_without_kernels_the_report_does_not_say_that_nothing_stands_out(browser
         expect(page.get_by_text("Nothing stands out")).to_have_count(0)
 
 
+@pytest.mark.torch
 def test_a_report_is_not_overwritten(run):
     result = stepstats_process("report", run, "-o", run.with_suffix(".html"))
     assert (result.returncode, "--force" in result.stderr) == (2, True)
@@ -236,6 +251,7 @@ def visit_every_view(browser, path, tmp_path):
             )
 
 
+@pytest.mark.browser
 def test_every_format_gets_a_report(browser, tmp_path):
     files = sorted((FIXTURES / "traces").iterdir())
     traces = [path for path in files if path.suffix != ".onnx"]
@@ -244,6 +260,7 @@ def test_every_format_gets_a_report(browser, tmp_path):
         visit_every_view(browser, path, tmp_path)
 
 
+@pytest.mark.browser
 @needs_shared
 @pytest.mark.parametrize(
     "name",

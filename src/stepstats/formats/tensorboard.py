@@ -21,6 +21,7 @@ from stepstats.trace.model import Trace
 from stepstats.trace.schema import full_device_name, is_host
 
 FORMAT = "TensorBoard"
+FILE_NAMES = ("*tfevents*",)
 
 # TensorBoard reads any file with "tfevents" in its name, and takes its folder for a run.
 EVENT_FILE = "rank-{}/events.out.tfevents.stepstats"
