@@ -1,6 +1,6 @@
 """A small language model whose training wastes time and memory. docs/tutorial.md mends it."""
 
-import configparser
+import argparse
 import inspect
 import re
 import zlib
@@ -49,7 +49,7 @@ class Model(nn.Module):
 
 torch.manual_seed(0)
 # Any long text will do, and this one comes with Python.
-loader = DataLoader(Passages(inspect.getsource(configparser)), batch_size=24, shuffle=True)
+loader = DataLoader(Passages(inspect.getsource(argparse)), batch_size=24, shuffle=True)
 model = Model()
 optimizer = torch.optim.AdamW(model.parameters())
 outputs = []
