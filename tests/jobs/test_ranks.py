@@ -87,6 +87,7 @@ def test_a_balanced_job_has_no_straggler(tmp_path):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_under_torchrun(tmp_path):
     # Its store listens on every interface, so it gets a network that has only loopback.
     private = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]

@@ -266,7 +266,7 @@ def test_a_damaged_model_and_a_missing_extra_are_refused(tmp_path, monkeypatch):
     with pytest.raises(StepstatsError, match="cannot load it"):
         record_file(tmp_path, {}, None)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(StepstatsError, match=r"stepstats\[onnx\]"):
+    with pytest.raises(StepstatsError, match="needs onnxruntime"):
         record_file(tmp_path, {}, None)
 
 

@@ -104,6 +104,7 @@ def test_bad_usage_is_refused_before_the_script_runs(tmp_path):
     assert "--force" in taken.stderr
 
 
+@pytest.mark.slow
 def test_a_compiled_training_step_is_compiled_no_more_often(tmp_path):
     source = """
     optimizer = torch.optim.Adam(model.parameters())
@@ -145,6 +146,7 @@ for batch in batches:
 """
 
 
+@pytest.mark.slow
 def test_loader_workers_do_not_get_ahead_of_the_steps(tmp_path):
     """A batch takes at least 100 ms of sleep, and the model next to nothing."""
     result = record(tmp_path, SLOW_LOADER, options=["--exit"])
@@ -157,6 +159,7 @@ def test_loader_workers_do_not_get_ahead_of_the_steps(tmp_path):
 
 
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.slow
 def test_the_scripts_own_profiler_keeps_working(tmp_path, training):
     source = f"""
     optimizer = torch.optim.SGD(model.parameters()) if {training} else None
@@ -174,6 +177,7 @@ def test_the_scripts_own_profiler_keeps_working(tmp_path, training):
     assert ("trains without a torch.optim optimizer" in result.stderr) != training
 
 
+@pytest.mark.slow
 def test_a_trainer_script_runs_unchanged(tmp_path):
     script = ROOT / "examples" / "train_with_trainer.py"
     result = stepstats_process("record", "-o", tmp_path / "run", script, "--tiny", cwd=tmp_path)

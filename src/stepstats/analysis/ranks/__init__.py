@@ -148,7 +148,7 @@ def _waits(steps: pl.DataFrame, collectives: pl.DataFrame, notes: list[str]) -> 
     elif collectives.is_empty() and len(present):
         notes.append(
             "the traces have no collectives, so waiting is not known; record steps in which the "
-            "ranks communicate, through NCCL, gloo or XLA"
+            "ranks communicate, through NCCL, gloo or XLA. Sends and receives do not count"
         )
     duration = pl.col("duration_ns")
     spans = collectives.filter(~pl.col("step").is_in(refused.implode())).with_columns(
