@@ -5,7 +5,9 @@ const BY_NAME: Record<string, number> = {
   backward: 2,
   optimizer: 3,
   data: 4,
-  communication: 5,
+  communication: 7,
+  recompute: 6,
+  cache: 2,
   activation: 1,
   gradient: 2,
   "optimizer state": 3,
@@ -14,7 +16,7 @@ const BY_NAME: Record<string, number> = {
   parameter: 6,
 };
 
-export const PHASES = ["forward", "backward", "optimizer", "data", "communication", "other"];
+export const PHASES = ["forward", "recompute", "backward", "optimizer", "data", "communication", "other"];
 
 /** The CSS variable for a phase or category, or else for a place in a list. Grey for none. */
 export function variable(name: string | null, place?: number): string {

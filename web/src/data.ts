@@ -17,20 +17,23 @@ export interface Report {
 }
 
 export interface Summary {
-  format: string;
   steps: number;
-  ranks: number;
-  ops: number;
-  step_ns: number | null;
-  wall_ns: number | null;
-  elapsed_ns: number | null;
   devices: Device[];
-  kernels_missing: boolean;
-  time_on: string;
   time_ns: number;
   phases: Cost[];
   modules: Cost[];
   top_ops: Cost[];
+  format: string;
+  ranks: number;
+  ops: number;
+  step_ns: number | null;
+  step_kinds: StepKind[];
+  boundaries: string[];
+  main_kind: Times | null;
+  wall_ns: number | null;
+  elapsed_ns: number | null;
+  kernels_missing: boolean;
+  time_on: string;
   peaks: Peak[];
   out_of_memory: Failure[];
   findings: Finding[];
@@ -138,6 +141,22 @@ export interface Cost {
   backward_ns: number;
 }
 
+export interface StepKind {
+  kind: string;
+  count: number;
+  step_ns: number;
+}
+
+/** Sums over some steps. */
+export interface Times {
+  steps: number;
+  devices: Device[];
+  time_ns: number;
+  phases: Cost[];
+  modules: Cost[];
+  top_ops: Cost[];
+}
+
 export interface Failure {
   rank: number;
   step: number;
@@ -165,6 +184,7 @@ export interface Finding {
   saving_bytes: number | null;
   cost_ns: number | null;
   change: string;
+  step_kind: string | null;
 }
 
 /** An op, and where in the model it is. */

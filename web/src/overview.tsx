@@ -10,8 +10,12 @@ import type { ViewProps } from "./selection";
 export function Overview(props: ViewProps) {
   const { report, select } = props;
   const { summary, peak } = report;
-  const busiest = summary.devices.find((device) => device.busy_share !== null);
-  const accelerators = summary.devices.filter((device) => device.idle_causes_ns);
+  const times = summary.main_kind ?? summary;
+  const [main, ...otherKinds] = summary.step_kinds;
+  const kind = otherKinds.length ? `${main.kind} ` : "";
+  const others = otherKinds.map((one) => `; ${one.kind} ${duration(one.step_ns)}`).join("");
+  const busiest = times.devices.find((device) => device.busy_share !== null);
+  const accelerators = times.devices.filter((device) => device.idle_causes_ns);
   const warnings = summary.warnings.filter((text) => !report.missing.kernels.includes(text));
   return (
     <>
@@ -22,9 +26,9 @@ export function Overview(props: ViewProps) {
           note={
             summary.step_ns === null
               ? "not in this trace"
-              : summary.steps > 1
-                ? `median of ${count(summary.steps)} steps`
-                : "one step"
+              : times.steps > 1
+                ? `median of ${count(times.steps)} ${kind}steps${others}`
+                : `one ${kind}step${others}`
           }
         />
         <Figure
@@ -72,13 +76,13 @@ export function Overview(props: ViewProps) {
       </Card>
 
       <div class="columns">
-        {summary.time_ns ? (
+        {times.time_ns ? (
           <Card
             title="Where the time goes"
-            hint={`Time of ops on the ${summary.time_on}, per step.`}
+            hint={`Time of ops on the ${summary.time_on}, per ${kind}step.`}
           >
             <Split
-              slices={summary.phases.map((phase) => ({
+              slices={times.phases.map((phase) => ({
                 name: phase.name,
                 value: phase.time_ns,
                 colour: colour(phase.name),
@@ -199,9 +203,10 @@ function Advice({ finding, choose }: { finding: Finding; choose: (module: string
 
 function Costs({ report, select, selection }: ViewProps) {
   const { summary } = report;
-  const byModule = summary.modules.length > 3;
-  const rows: (Cost & { label?: string })[] = byModule ? summary.modules : report.top_ops;
-  const perStep = (ns: number) => (ns ? duration(ns / summary.steps / summary.ranks) : "–");
+  const times = summary.main_kind ?? summary;
+  const byModule = times.modules.length > 3;
+  const rows: (Cost & { label?: string })[] = byModule ? times.modules : report.top_ops;
+  const perStep = (ns: number) => (ns ? duration(ns / times.steps / summary.ranks) : "–");
   const width = (ns: number) => `${(ns / rows[0].time_ns) * 100}%`;
   // A row such as blocks.*.up stands for several modules, so it chooses the one that holds them.
   const chosen = (cost: Cost) =>
@@ -239,7 +244,7 @@ function Costs({ report, select, selection }: ViewProps) {
         {
           title: "Share",
           value: (cost) => cost.time_ns,
-          show: (cost) => share(cost.time_ns, summary.time_ns),
+          show: (cost) => share(cost.time_ns, times.time_ns),
         },
       ]}
     />

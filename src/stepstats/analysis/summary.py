@@ -8,9 +8,10 @@ from stepstats.analysis import memory
 from stepstats.analysis.failure import Failure, failures
 from stepstats.analysis.findings import findings
 from stepstats.analysis.findings.finding import Finding
-from stepstats.analysis.measures import devices, idle, missing_kernels, op_costs, peaks, repeats
+from stepstats.analysis.measures import devices, kinds, missing_kernels, op_costs, peaks, repeats
 from stepstats.analysis.measures.holders import Group, Holder, Place
-from stepstats.analysis.measures.step_times import StepTimes
+from stepstats.analysis.measures.step_times import StepKind
+from stepstats.analysis.measures.timed import Timed
 from stepstats.trace.model import Trace
 
 MODULE_ROWS = 8
@@ -41,21 +42,31 @@ class Peak(TypedDict):
     scarcest: bool
 
 
-class Summary(TypedDict):
-    format: str
+class Times(TypedDict):
+    """Sums over some steps."""
+
     steps: int
-    ranks: int
-    ops: int
-    step_ns: int | None
-    wall_ns: int | None
-    elapsed_ns: int | None
     devices: list[devices.Device]
-    kernels_missing: bool
-    time_on: str
     time_ns: int
     phases: list[Cost]
     modules: list[Cost]
     top_ops: list[Cost]
+
+
+class Summary(Times):
+    format: str
+    ranks: int
+    ops: int
+    step_ns: int | None
+    step_kinds: list[StepKind]
+    # How the steps were told apart.
+    boundaries: list[str]
+    # With several kinds of step, the sums over the first of `step_kinds` alone.
+    main_kind: Times | None
+    wall_ns: int | None
+    elapsed_ns: int | None
+    kernels_missing: bool
+    time_on: str
     peaks: list[Peak]
     out_of_memory: list[Failure]
     findings: list[Finding]
@@ -64,14 +75,39 @@ class Summary(TypedDict):
 
 def summary(trace: Trace) -> Summary:
     """Step time, busy devices, the costliest phases and modules, memory peaks, and findings."""
-    ops = trace.ops
-    costs = op_costs.per_op(trace)
-    work = op_costs.work_ns(trace)
-    times = StepTimes(trace)
     missing = missing_kernels.warnings(trace)
-    gaps = None if missing else idle.idle_gaps(trace, times.observed)
+    whole = Timed(trace, has_kernels=not missing)
+    step_kinds = whole.times.kinds
+    by_kind = {
+        one["kind"]: whole.part(trace.select(kind=one["kind"]) if len(step_kinds) > 1 else trace)
+        for one in step_kinds
+    }
     step_peaks = peaks.by_step(trace)
     scarcest = peaks.scarcest(step_peaks)
+    return {
+        "format": trace.format,
+        **_times(whole.part(kinds.without_compiling(trace)[0])),
+        "steps": trace.steps["step"].n_unique(),
+        "ranks": trace.steps["rank"].n_unique(),
+        "ops": len(trace.ops),
+        "step_ns": whole.times.step_ns,
+        "step_kinds": step_kinds,
+        "boundaries": trace.steps["boundary"].drop_nulls().unique(maintain_order=True).to_list(),
+        "main_kind": _times(by_kind[step_kinds[0]["kind"]]) if len(by_kind) > 1 else None,
+        "wall_ns": whole.times.wall_ns,
+        "elapsed_ns": whole.times.elapsed_ns,
+        "kernels_missing": bool(missing),
+        "time_on": "accelerator" if op_costs.on_accelerator(trace) else "host",
+        "peaks": [_peak(trace, peak, peak == scarcest) for peak in peaks.highest(step_peaks)],
+        "out_of_memory": failures(trace),
+        "findings": findings(whole, by_kind, step_peaks),
+        "warnings": [*trace.warnings, *missing],
+    }
+
+
+def _times(timed: Timed) -> Times:
+    trace, ops, costs = timed.trace, timed.trace.ops, timed.costs
+    work = op_costs.work_ns(trace)
     named = ops["module"].is_not_null().any()
 
     def ranked(names: pl.Series, merge_repeats: bool = False) -> list[Cost]:
@@ -83,30 +119,12 @@ def summary(trace: Trace) -> Summary:
         return cast(list[Cost], rows.head(MODULE_ROWS).to_dicts())
 
     return {
-        "format": trace.format,
         "steps": trace.steps["step"].n_unique(),
-        "ranks": trace.steps["rank"].n_unique(),
-        "ops": len(ops),
-        "step_ns": times.step_ns,
-        "wall_ns": times.wall_ns,
-        "elapsed_ns": times.elapsed_ns,
-        "devices": devices.devices(trace, times.observed, gaps),
-        "kernels_missing": bool(missing),
-        "time_on": "accelerator" if op_costs.on_accelerator(trace) else "host",
+        "devices": devices.devices(trace, timed.times.observed, timed.gaps),
         "time_ns": costs.select(work.sum()).item(),
         "phases": ranked(ops["phase"].fill_null("other")),
         "modules": ranked(op_costs.module_names(ops), merge_repeats=True) if named else [],
         "top_ops": ranked(ops["op"].gather(costs["owner"])),
-        "peaks": [_peak(trace, peak, peak == scarcest) for peak in peaks.highest(step_peaks)],
-        "out_of_memory": failures(trace),
-        "findings": findings(
-            trace,
-            times=times,
-            gaps=gaps,
-            work_ns=costs.select(work).to_series(),
-            step_peaks=step_peaks,
-        ),
-        "warnings": [*trace.warnings, *missing],
     }
 
 

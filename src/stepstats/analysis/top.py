@@ -4,7 +4,7 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.analysis.measures import missing_kernels, op_costs
+from stepstats.analysis.measures import kinds, missing_kernels, op_costs
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
@@ -55,6 +55,7 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
         raise StepstatsError("the limit cannot be negative")
     if trace.ops.is_empty():
         return _without_ops(trace, by)
+    trace, notes = kinds.without_compiling(trace)
     costs = op_costs.per_op(trace)
     missing = missing_kernels.warnings(trace)
     if missing:
@@ -83,6 +84,7 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
         "warnings": [
             *trace.warnings,
             *missing,
+            *notes,
             *([NOT_RECORDED[by]] if unrecorded and by in NOT_RECORDED else []),
         ],
     }

@@ -12,7 +12,7 @@ from .faults import is_the_jobs
 from .window import Step, Window
 
 # Raw files are private to a version of stepstats. Raise this whenever their content changes.
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "stepstats_raw"
 SIDECAR = "sidecar.json"
 FOLDER_PREFIX = "raw-"

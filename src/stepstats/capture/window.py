@@ -35,6 +35,9 @@ class Step:
     error: str | None = None
     error_ns: int | None = None
     probe_ns: int | None = None
+    # As in the table `steps`. With no kind, the ops decide. With no boundary, the run's unit does.
+    kind: str | None = None
+    boundary: str | None = None
 
 
 @dataclass

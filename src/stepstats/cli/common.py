@@ -18,6 +18,9 @@ TracePath = Annotated[
 ]
 Step = Annotated[int | None, typer.Option("--step", help="Only this step.")]
 Rank = Annotated[int | None, typer.Option("--rank", help="Only this rank.")]
+Kind = Annotated[
+    str | None, typer.Option("--kind", help="Only steps of this kind, such as train or eval.")
+]
 Model = Annotated[
     Path | None,
     typer.Option("--model", help="For an ONNX Runtime profile: the model, for edges and memory."),

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Rank, Step, deliver, emit, tell
+from stepstats.cli.common import AsJson, Kind, Rank, Step, deliver, emit, tell
 from stepstats.errors import StepstatsError
 
 SCREENFUL = 15
@@ -31,6 +31,7 @@ def diff(
     ] = None,
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     as_json: AsJson = False,
 ) -> None:
     """What got slower or larger between two traces, worst first."""
@@ -39,7 +40,7 @@ def diff(
     if markdown and as_json:
         raise StepstatsError("choose one of --markdown and --json")
     budgets = _budgets(fail_over or [])
-    traces = (stepstats.load(path, step=step, rank=rank) for path in (base, new))
+    traces = (stepstats.load(path, step=step, rank=rank, kind=kind) for path in (base, new))
     answer = stepstats.diff(*traces, by=by, fail_over=budgets)
     if shown := limit if limit is not None else 0 if as_json else SCREENFUL:
         answer["omitted_rows"] = len(answer["rows"][shown:])

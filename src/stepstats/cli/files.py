@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Force, Model, Rank, Step, TracePath, emit, tell
+from stepstats.cli.common import AsJson, Force, Kind, Model, Rank, Step, TracePath, emit, tell
 from stepstats.trace import units
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ def report(
     ] = None,
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     model: Model = None,
     force: Force = False,
     as_json: AsJson = False,
@@ -33,7 +34,7 @@ def report(
     from stepstats.views.text import printable
 
     refuse_to_overwrite(out, force)
-    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     earlier = None if base is None else stepstats.load(base)
     title = printable(trace.absolute().name)
     _announce(

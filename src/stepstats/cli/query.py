@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Model, Rank, Step, TracePath, deliver
+from stepstats.cli.common import AsJson, Kind, Model, Rank, Step, TracePath, deliver
 
 
 def query(
@@ -19,9 +19,10 @@ def query(
     ],
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
     """Ask the trace's tables a question in SQL."""
-    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.query(loaded, sql), "query", as_json)

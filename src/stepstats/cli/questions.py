@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Model, Rank, Step, TracePath, deliver
+from stepstats.cli.common import AsJson, Kind, Model, Rank, Step, TracePath, deliver
 from stepstats.errors import StepstatsError
 
 Limit = Annotated[
@@ -18,11 +18,12 @@ def summary(
     trace: TracePath,
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
     """Where the time and the memory went, and what to change, on one screen."""
-    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.summary(loaded), "summary", as_json)
 
 
@@ -32,11 +33,12 @@ def top(
     limit: Limit = None,
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
     """What took the time, worst first."""
-    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.top(loaded, by, limit=_rows(limit, 20, as_json)), "top", as_json)
 
 
@@ -44,11 +46,12 @@ def memory(
     trace: TracePath,
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
     """What held the memory at its peak."""
-    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.memory(loaded), "memory", as_json)
 
 
@@ -57,11 +60,12 @@ def path(
     limit: Limit = None,
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
     """The chain of work and waiting that set the step's length."""
-    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.path(loaded, limit=_rows(limit, 5, as_json)), "path", as_json)
 
 
@@ -76,6 +80,7 @@ def whatif(
     ],
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
@@ -89,7 +94,7 @@ def whatif(
             raise StepstatsError(
                 f"--speedup takes PATTERN=FACTOR, such as 'lm_head=2', not {text!r}"
             ) from None
-    loaded = stepstats.load(trace, step=step, rank=rank, model=model)
+    loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.whatif(loaded, factors), "whatif", as_json)
 
 

@@ -37,6 +37,7 @@ def load(
     *,
     step: int | None = None,
     rank: int | None = None,
+    kind: str | None = None,
     model: str | os.PathLike[str] | None = None,
 ) -> Trace:
     """Read a trace file, every trace in a folder or archive, or a RunMetadata or StepStats object.
@@ -50,7 +51,7 @@ def load(
         raise StepstatsError("a model goes with a path: pass it to load with the profile's path")
     else:
         trace = path if isinstance(path, Trace) else _in_message(path)
-    return trace.select(step=step, rank=rank)
+    return trace.select(step=step, rank=rank, kind=kind)
 
 
 def load_files(paths: list[Path]) -> Trace:

@@ -1,6 +1,6 @@
 """Joining traces into one, and giving a trace its place among the others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -9,7 +9,7 @@ import polars as pl
 from stepstats.trace import numbering
 from stepstats.trace.buffers import Buffers
 from stepstats.trace.model import Trace, changed, held_tables
-from stepstats.trace.schema import STEP_KEY
+from stepstats.trace.schema import STEP_KEY, TABLES
 from stepstats.trace.tables import AT_ONCE, Table, built, is_of_ranks, links, mapped
 
 # For `ops` and `allocations`, how many rows the earlier traces have.
@@ -28,8 +28,11 @@ def with_key(trace: Trace, **values: pl.Expr) -> Trace:
     return changed(trace, allocations=buffers, **tables)
 
 
-def with_probe(trace: Trace, probe_ns: int | None) -> Trace:
-    return changed(trace, steps=trace.steps.with_columns(probe_ns=pl.lit(probe_ns, pl.Int64)))
+def with_step_facts(trace: Trace, facts: Mapping[str, int | str | None]) -> Trace:
+    """Set these columns of `steps`. A fact that is None leaves its column as it is."""
+    known = {name: value for name, value in facts.items() if value is not None}
+    columns = {name: pl.lit(value, TABLES["steps"][name]) for name, value in known.items()}
+    return changed(trace, steps=trace.steps.with_columns(**columns))
 
 
 def concat(traces: Sequence[Trace]) -> Trace:

@@ -9,7 +9,7 @@ import polars as pl
 
 from stepstats.errors import StepstatsError
 from stepstats.trace.buffers import Buffers
-from stepstats.trace.schema import TABLES, conform
+from stepstats.trace.schema import TABLES, conform, step_kind
 from stepstats.trace.tables import Table, built, selected
 
 
@@ -94,8 +94,10 @@ class Trace:
             + "".join(f"<p><code>{escape(warning)}</code></p>" for warning in warnings)
         )
 
-    def select(self, *, step: int | None = None, rank: int | None = None) -> "Trace":
-        """The same trace, with only this step or rank."""
+    def select(
+        self, *, step: int | None = None, rank: int | None = None, kind: str | None = None
+    ) -> "Trace":
+        """The same trace, with only this step, rank or kind of step."""
         keep = pl.lit(True)
         for name, value in (("rank", rank), ("step", step)):
             if value is not None:
@@ -103,10 +105,29 @@ class Trace:
                 if value not in present:
                     raise StepstatsError(f"there is no {name} {value}: {_list(name, present)}")
                 keep &= pl.col(name) == value
-        if self.steps.select(keep.all()).item():
-            return self
-        tables, buffers = selected(held_tables(self), self.buffers, keep)
-        return changed(self, allocations=buffers, **tables)
+        if kind is None:
+            return _where(self, keep)
+        kinds = self.steps.filter(keep).select(step_kind.unique(maintain_order=True))["kind"]
+        if kind not in kinds:
+            raise StepstatsError(
+                f"there is no step of kind {kind!r}: the trace has {', '.join(kinds.head(8))}"
+            )
+        return with_steps(self, self.steps.filter(keep, step_kind == kind))
+
+
+def with_steps(trace: Trace, steps: pl.DataFrame) -> Trace:
+    """The same trace, with only these rows of its `steps`."""
+    # Ranks mostly have the same steps, so this is a few conditions however many ranks there are.
+    alike = steps.group_by("rank").agg("step").group_by("step").agg("rank")
+    conditions = (pl.col("rank").is_in(r) & pl.col("step").is_in(s) for s, r in alike.iter_rows())
+    return _where(trace, pl.any_horizontal(conditions))
+
+
+def _where(trace: Trace, keep: pl.Expr) -> Trace:
+    if trace.steps.select(keep.all()).item():
+        return trace
+    tables, buffers = selected(held_tables(trace), trace.buffers, keep)
+    return changed(trace, allocations=buffers, **tables)
 
 
 def changed(trace: Trace, **fields: Any) -> Trace:

@@ -13,6 +13,8 @@ DEVICE_KINDS = ["kernel", "copy", "memset", "collective"]
 # In `collectives`, the calls that only two ranks take part in.
 POINT_TO_POINT_CALLS = ["send", "recv", "permute"]
 
+STEP_KINDS = ["train", "eval", "prefill", "decode", "mixed", "compile", "other"]
+
 STEP_KEY = ["rank", "step"]
 ALLOCATOR_KEY = ["rank", "step", "allocator", "device"]
 
@@ -25,6 +27,7 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "probe_ns": Int,
         "previous_end_ns": Int,
         "kind": Text,
+        "boundary": Text,
     },
     "ops": {
         "id": Int,
@@ -151,6 +154,8 @@ is_host = pl.col("kind").is_in(HOST_KINDS)
 is_device_work = pl.col("kind").is_in(DEVICE_KINDS)
 is_kernel = pl.col("kind").is_in(["kernel", "collective"])
 is_work = pl.col("kind").is_in([*HOST_WORK_KINDS, *DEVICE_KINDS])
+# On `steps`.
+step_kind = pl.col("kind").fill_null("other")
 end_ns = (pl.col("start_ns") + pl.col("duration_ns")).alias("end_ns")
 
 

@@ -3,6 +3,8 @@
 from rich.text import Text
 
 from stepstats.analysis.findings.finding import Finding
+from stepstats.analysis.measures.devices import Device
+from stepstats.analysis.measures.step_times import StepKind
 from stepstats.analysis.summary import Cost, Summary
 from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.trace import units
@@ -38,7 +40,8 @@ def show(screen: Screen, answer: Summary) -> None:
 
 def _finding(screen: Screen, number: int, finding: Finding) -> None:
     line = finding["line"] and finding["line"].rsplit("/", 1)[-1]
-    place = ", ".join(filter(None, [finding["module"], line]))
+    kind = finding["step_kind"] and f"in {finding['step_kind']} steps"
+    place = ", ".join(filter(None, [kind, finding["module"], line]))
     first = len(screen.lines)
     screen.say(finding["title"] + (f" ({place})." if place else "."), indent=3)
     screen.lines[first] = Text(f"{number}. ") + screen.lines[first][3:]
@@ -55,21 +58,27 @@ def _finding(screen: Screen, number: int, finding: Finding) -> None:
 
 
 def _time(screen: Screen, answer: Summary, step_ns: int) -> None:
-    steps, ranks = answer["steps"], answer["ranks"]
+    times, ranks = answer["main_kind"] or answer, answer["ranks"]
+    main, *others = answer["step_kinds"]
+    steps, kind = times["steps"], f"{main['kind']} " if others else ""
     on_ranks = f" on {ranks} ranks" if ranks > 1 else ""
-    basis = f"the median of {steps} steps" if steps > 1 else "one step"
+    basis = f"the median of {steps} {kind}steps" if steps > 1 else f"one {kind}step"
     where = " on the host" if answer["kernels_missing"] else ""
     screen.heading(f"Step time {units.duration(step_ns)}{where}, {basis}{on_ranks}")
+    if others:
+        screen.say(f"Also {', '.join(map(_steps_of_kind, others))}; --kind shows those.")
+    if answer["boundaries"]:
+        screen.say(f"Steps go by: {'; '.join(answer['boundaries'])}.", "dim")
     busy = [
         (f"rank {device['rank']} " if ranks > 1 else "")
         + f"{device['name']} {units.share(device['busy_share'], 1)}"
-        for device in answer["devices"][:MAX_DEVICE_ROWS]
+        for device in times["devices"][:MAX_DEVICE_ROWS]
         if device["busy_share"] is not None
     ]
     if busy:
         screen.say(f"Busy: {', '.join(busy)}.")
-    whole_ns = answer["time_ns"]
-    phases = [f"{p['name']} {units.share(p['time_ns'], whole_ns)}" for p in answer["phases"]]
+    whole_ns = times["time_ns"]
+    phases = [f"{p['name']} {units.share(p['time_ns'], whole_ns)}" for p in times["phases"]]
     if phases:
         label = "Accelerator time" if answer["time_on"] == "accelerator" else "Op time"
         screen.say(f"{label}: {', '.join(phases)}.")
@@ -80,19 +89,24 @@ def _time(screen: Screen, answer: Summary, step_ns: int) -> None:
         share = cost["time_ns"] / whole_ns
         return [short_kernel_name(cost["name"]), *times, units.share(share, 1), bar(share)]
 
-    _accelerators(screen, answer)
+    _accelerators(screen, times["devices"], ranks)
     limit = ROWS_BESIDE_FINDINGS if answer["findings"] else None
     figures = ["Forward", "Backward", "Per step", "Share", ""]
-    screen.table(["<Module", *figures], [row(cost) for cost in answer["modules"][:limit]])
+    screen.table(["<Module", *figures], [row(cost) for cost in times["modules"][:limit]])
     # A compiled or functional model has too few modules to say much.
-    if len(answer["modules"]) < MIN_MODULE_ROWS:
-        screen.table(["<Op", *figures], [row(cost) for cost in answer["top_ops"][:limit]])
+    if len(times["modules"]) < MIN_MODULE_ROWS:
+        screen.table(["<Op", *figures], [row(cost) for cost in times["top_ops"][:limit]])
 
 
-def _accelerators(screen: Screen, answer: Summary) -> None:
+def _steps_of_kind(kind: StepKind) -> str:
+    steps = units.count(kind["count"], f"{kind['kind']} step")
+    return f"{steps} of {units.duration(kind['step_ns'])}"
+
+
+def _accelerators(screen: Screen, devices: list[Device], ranks: int) -> None:
     """Each one's step, as shares. Work on several streams can overlap."""
     rows: list[list[str | None]] = []
-    for device in answer["devices"][:MAX_DEVICE_ROWS]:
+    for device in devices[:MAX_DEVICE_ROWS]:
         if (causes := device["idle_causes_ns"]) is not None:
             idle_ns = sum(causes.values())
             parts_ns = (
@@ -102,7 +116,7 @@ def _accelerators(screen: Screen, answer: Summary) -> None:
                 idle_ns,
             )
             worst = sorted(causes.items(), key=lambda cause: -cause[1])[:2]
-            rank = f"rank {device['rank']} " if answer["ranks"] > 1 else ""
+            rank = f"rank {device['rank']} " if ranks > 1 else ""
             rows.append(
                 [
                     rank + device["name"],

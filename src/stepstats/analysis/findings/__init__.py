@@ -5,37 +5,56 @@ import polars as pl
 from stepstats.analysis.findings import checkpoint, fragmentation, growth, kept, outside, waiting
 from stepstats.analysis.findings.finding import Finding, Ranked
 from stepstats.analysis.findings.replay import PeakStep
-from stepstats.analysis.measures import peaks
-from stepstats.analysis.measures.step_times import StepTimes
-from stepstats.trace.model import Trace
+from stepstats.analysis.measures import op_costs, peaks
+from stepstats.analysis.measures.timed import Timed
+from stepstats.trace.schema import STEP_KEY
 
 MAX_FINDINGS = 5
+# Beside another kind, fewer steps than this may show only what it costs to switch between them.
+MIN_STEPS_OF_A_KIND = 3
 
 
-def findings(
-    trace: Trace,
-    *,
-    times: StepTimes,
-    gaps: pl.DataFrame | None,
-    work_ns: pl.Series,
-    step_peaks: pl.DataFrame,
-) -> list[Finding]:
+def findings(whole: Timed, by_kind: dict[str, Timed], step_peaks: pl.DataFrame) -> list[Finding]:
     """The few changes that would save most, from figures that `summary` already has.
 
-    `gaps` is None where kernels are missing. Then nothing is said that rests on a time.
+    Where kernels are missing, nothing is said that rests on a time.
     """
-    found: list[Ranked | None] = [fragmentation.scattered(trace)]
-    if gaps is not None and times.observed_ns and len(trace.ops):
-        checks = (waiting.for_input, waiting.for_launches, waiting.after_syncs)
-        found += [check(trace, gaps, times.observed_ns) for check in checks]
-        found.append(outside.between_ops(trace, times))
+    trace = whole.trace
     # An inferred lifetime ends at its last use, and says nothing of what was really held.
     measured = step_peaks.filter(~pl.col("inferred"))
-    if peak := peaks.scarcest(measured):
-        found.append(growth.between_steps(trace, measured))
-        if peak.order is not None and peak.peak_bytes >= kept.MIN_BYTES:
-            step = PeakStep(trace, peak, work_ns)
-            found += [checkpoint.idle_activations(step), kept.kept_buffers(step)]
+    found: list[Ranked | None] = [fragmentation.scattered(trace)]
+    if len(by_kind) > 1:
+        found += _by_kind(whole, by_kind, measured)
+    else:
+        found += [*_about_time(whole), growth.between_steps(trace, measured)]
+    peak = peaks.scarcest(measured)
+    if peak and peak.order is not None and peak.peak_bytes >= kept.MIN_BYTES:
+        step = PeakStep(trace, peak, whole.costs.select(op_costs.work_ns(trace)).to_series())
+        found += [checkpoint.idle_activations(step), kept.kept_buffers(step)]
     ranked = sorted(filter(None, found), key=lambda each: -each.share)
     best = [each.finding for each in ranked[:MAX_FINDINGS]]
-    return best if gaps is not None else [{**finding, "cost_ns": None} for finding in best]
+    return best if whole.has_kernels else [{**finding, "cost_ns": None} for finding in best]
+
+
+def _about_time(timed: Timed) -> list[Ranked | None]:
+    trace, times = timed.trace, timed.times
+    if timed.gaps is None or not times.observed_ns or trace.ops.is_empty():
+        return []
+    checks = (waiting.for_input, waiting.for_launches, waiting.after_syncs)
+    found = [check(trace, timed.gaps, times.observed_ns) for check in checks]
+    return [*found, outside.between_ops(trace, times)]
+
+
+def _by_kind(whole: Timed, by_kind: dict[str, Timed], measured: pl.DataFrame) -> list[Ranked]:
+    """Each kind is judged alone. What it could save counts by the kind's share of the time."""
+    found = []
+    for kind, timed in by_kind.items():
+        steps = timed.trace.steps
+        if kind == "compile" or steps["step"].n_unique() < MIN_STEPS_OF_A_KIND:
+            continue
+        weight = timed.times.observed_ns / max(whole.times.observed_ns, 1)
+        grows = growth.between_steps(whole.trace, measured.join(steps, on=STEP_KEY, how="semi"))
+        for factor, each in [(1.0, grows), *((weight, each) for each in _about_time(timed))]:
+            if each:
+                found.append(Ranked(each.share * factor, {**each.finding, "step_kind": kind}))
+    return found

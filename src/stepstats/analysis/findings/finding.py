@@ -19,6 +19,8 @@ class Finding(TypedDict):
     saving_bytes: int | None
     cost_ns: int | None
     change: str
+    # With several kinds of step, the one that it is about.
+    step_kind: str | None
 
 
 class Ranked(NamedTuple):
@@ -51,5 +53,6 @@ def ranked(
         "saving_bytes": saving_bytes,
         "cost_ns": cost_ns,
         "change": change,
+        "step_kind": None,
     }
     return Ranked(share, finding)

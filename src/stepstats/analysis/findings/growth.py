@@ -20,7 +20,8 @@ def between_steps(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
     """`peaks` has the rows of `peaks.by_step` that are to be judged."""
     if peaks["step"].n_unique() < MIN_GROWTH_STEPS:
         return None
-    others = trace.buffers.where(~is_model_state)
+    # A cache of keys and values is meant to grow.
+    others = trace.buffers.where(~is_model_state & pl.col("category").ne_missing("cache"))
     starts = others.baselines.rename({"baseline_bytes": "start_bytes"})
     start = pl.col("start_bytes").fill_null(0)
     growing = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from stepstats.analysis.measures import step_times
+from stepstats.analysis.measures import kinds, step_times
 from stepstats.analysis.measures.step_clock import StepClock
 from stepstats.dialects.gpu import driver
 from stepstats.errors import StepstatsError
@@ -101,17 +101,19 @@ class Graph:
 
 
 def slowest_rank(trace: Trace) -> tuple[Trace, list[str]]:
-    """One rank to analyse, since a step's dependencies on other ranks are not in its trace."""
+    """One kind of step and one rank to analyse. What a step needs of other ranks is not known."""
     if not trace.ops.select((is_host | is_device_work).any()).item():
         raise StepstatsError(
             "the trace has no timed ops; record some with `stepstats record` or a profiler"
         )
+    trace, notes = kinds.main(trace)
     if trace.steps["rank"].n_unique() == 1:
-        return trace, []
+        return trace, notes
     lengths = intervals.union_ns(step_times.op_spans(trace.ops), ["rank"])
     lengths = lengths.sort(-pl.col("union_ns"), "rank")
     rank = next(iter(lengths["rank"]), trace.ops["rank"][0])
-    return trace.select(rank=rank), [f"this is rank {rank}, the slowest; --rank chooses another"]
+    notes.append(f"this is rank {rank}, the slowest; --rank chooses another")
+    return trace.select(rank=rank), notes
 
 
 def build(trace: Trace) -> Graph:

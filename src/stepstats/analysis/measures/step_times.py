@@ -5,13 +5,14 @@ runs the last. What a step adds to the run is the time from the end of the last 
 """
 
 from functools import cached_property
+from typing import TypedDict, cast
 
 import polars as pl
 
 from stepstats.trace import intervals
 from stepstats.trace.intervals import length_ns
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import STEP_KEY, end_ns, is_device_work
+from stepstats.trace.schema import STEP_KEY, end_ns, is_device_work, step_kind
 from stepstats.trace.steps import follows_previous, with_work_end
 
 # A step's first kernel was queued behind earlier work if it waited at least this long after its
@@ -19,6 +20,12 @@ from stepstats.trace.steps import follows_previous, with_work_end
 MIN_QUEUED_NS, MIN_QUEUED_SHARE = 1_000_000, 0.05
 _start, _end, _previous_end = pl.col("start_ns"), pl.col("end_ns"), pl.col("previous_end_ns")
 _SPAN = [*STEP_KEY, "start_ns", "end_ns"]
+
+
+class StepKind(TypedDict):
+    kind: str
+    count: int
+    step_ns: int
 
 
 def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
@@ -110,21 +117,37 @@ class StepTimes:
     def observed_ns(self) -> int:
         return _covered_ns(self.observed)
 
-    @property
-    def step_ns(self) -> int | None:
-        """What one more step would add to the run: the median period, on the slowest rank."""
+    @cached_property
+    def kinds(self) -> list[StepKind]:
+        """The kind that takes most of the time comes first. Compiling is never that, unless alone.
+
+        A kind's `step_ns` is its median period, on the slowest rank.
+        """
         if self.ran.is_empty():
-            return None
-        steps = self.queued
+            return []
+        steps = self.queued.join(self._trace.steps.select(*STEP_KEY, step_kind), on=STEP_KEY)
         # A profiler that is stopped just after a step marks one more, in which nothing is run.
         if steps["did_work"].any():
             steps = steps.filter("did_work")
         # A first step can only be timed by its own length, so it counts only if all steps must.
-        periods = steps.with_columns(_period(_previous_end)).filter(
-            _previous_end.is_not_null() | _previous_end.is_null().all().over("rank")
+        is_timed = _previous_end.is_not_null() | _previous_end.is_null().all()
+        kinds = (
+            steps.with_columns(_period(_previous_end))
+            .group_by("kind", "rank")
+            .agg("step", step_ns=length_ns.filter(is_timed).median())
+            .group_by("kind")
+            .agg(
+                count=pl.col("step").explode(empty_as_null=False).n_unique(),
+                step_ns=pl.col("step_ns").max().round().cast(pl.Int64),
+            )
+            .sort(pl.col("kind") == "compile", -pl.col("step_ns") * pl.col("count"), "kind")
         )
-        medians = periods.group_by("rank").agg(length_ns.median())["length_ns"]
-        return round(float(max(medians)))
+        return cast(list[StepKind], kinds.to_dicts())
+
+    @property
+    def step_ns(self) -> int | None:
+        """What one more step of the main kind would add to the run."""
+        return self.kinds[0]["step_ns"] if self.kinds else None
 
     @property
     def wall_ns(self) -> int | None:

@@ -38,7 +38,7 @@ _CARRIED: dict[str, dict[str, pl.DataType]] = {
 }
 # Tables and columns that the first exports of this version do not have.
 _ADDED_TABLES = {"runs", "devices", "inputs", "collectives", "counters"}
-_ADDED = {"kind", "probe_ns", "previous_end_ns", "needless_growth_bytes", "growth_op"}
+_ADDED = {"kind", "boundary", "probe_ns", "previous_end_ns", "needless_growth_bytes", "growth_op"}
 
 
 class _Header(Struct):

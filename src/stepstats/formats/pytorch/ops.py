@@ -18,7 +18,9 @@ _KIND_TRAITS = {
     "is_op": pl.col("kind").is_in(["op", "range"]),
     "is_call": pl.col("kind").is_in(["launch", "sync"]),
 }
-_PHASES = pl.Enum(["forward", "backward", "optimizer", "data", "communication", "other"])
+_PHASES = pl.Enum(
+    ["forward", "recompute", "backward", "optimizer", "data", "communication", "other"]
+)
 _on_host = pl.col("on_host")
 
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from importlib import import_module
+from typing import Any
 
 import polars as pl
 
 from stepstats.capture import raw
+from stepstats.capture.window import Step
 from stepstats.formats import runs
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.runmetadata import details, write
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import Claim, ClaimedStep, Source
 from stepstats.messages import ExecutorOpts
-from stepstats.trace.joining import concat, with_key, with_probe
+from stepstats.trace.joining import concat, with_key, with_step_facts
 from stepstats.trace.model import Trace, changed
 
 FORMAT = "raw files"
@@ -59,15 +61,21 @@ def build(window: RawWindow) -> Iterator[Built]:
         if (trace := built.trace) is not None:
             trace = with_key(trace, step=pl.lit(built.step.number), rank=pl.lit(window.rank))
             warnings = tuple(dict.fromkeys([*trace.warnings, *window.warnings]))
-            built.trace = with_probe(changed(trace, warnings=warnings), built.step.probe_ns)
+            trace = changed(trace, warnings=warnings)
+            built.trace = with_step_facts(trace, _step_facts(window, built.step))
         yield built
 
 
 def to_payload(window: RawWindow, built: Built) -> bytes:
     if built.trace is None:
-        step = built.step
-        ours = details.encode_header(step.number, window.rank, window.warnings, step.probe_ns)
+        facts = _step_facts(window, built.step)
+        ours = details.encode_header(built.step.number, window.rank, window.warnings, **facts)
     else:
         ours = write.to_payload(built.trace, ExecutorOpts(**window.plan.switches()))
     # Protobuf reads two messages in a row as one, merged.
     return built.message.SerializeToString() + ours
+
+
+def _step_facts(window: RawWindow, step: Step) -> dict[str, Any]:
+    boundary = step.boundary or window.run.get("unit") or "Recorder"
+    return {"probe_ns": step.probe_ns, "kind": step.kind, "boundary": boundary}

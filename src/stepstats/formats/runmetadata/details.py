@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import polars as pl
 
@@ -19,11 +20,9 @@ from stepstats.trace.tables import AT_ONCE, Table
 FORMAT_VERSION = 1
 
 
-def encode_header(
-    step: int, rank: int, warnings: Iterable[str] = (), probe_ns: int | None = None
-) -> bytes:
+def encode_header(step: int, rank: int, warnings: Iterable[str] = (), **step_facts: Any) -> bytes:
     """The field for a RunMetadata whose tables come from its standard fields."""
-    steps = [Details.Step(step=step, probe_ns=probe_ns)]
+    steps = [Details.Step(step=step, **step_facts)]
     details = Details(format_version=FORMAT_VERSION, rank=rank, steps=steps, warnings=warnings)
     return wire.field(DETAILS_FIELD, details.SerializeToString())
 
@@ -66,7 +65,9 @@ class Stored:
         self.warnings: list[str] = self._row["warnings"].item().to_list()
         steps = self._table("steps")
         self.steps: list[int] = steps["step"].to_list() or [0]
-        self.probe_ns: int | None = next(iter(steps["probe_ns"]), None)
+        self.step_facts = next(
+            steps.select("probe_ns", "kind", "boundary").iter_rows(named=True), {}
+        )
 
     def tables(self, executions: pl.DataFrame) -> dict[str, Table]:
         """Every table. Names and times come from `executions`, the standard fields."""

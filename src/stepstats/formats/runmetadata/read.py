@@ -18,7 +18,7 @@ from stepstats.formats.runmetadata import (
 )
 from stepstats.formats.source import Source
 from stepstats.messages import GraphDef, RunMetadata
-from stepstats.trace.joining import concat, with_key, with_probe
+from stepstats.trace.joining import concat, with_key, with_step_facts
 from stepstats.trace.model import Trace
 
 FORMAT = "RunMetadata"
@@ -62,7 +62,8 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
         ops, edges, tables["tensors"], _graphs_with(graphs, b"Einsum")
     )
     described = facts.with_facts(tables, ops, devices) | stored.recorder_tables()
-    trace = with_probe(interpreted_trace(FORMAT, warnings, ops=ops, **described), stored.probe_ns)
+    trace = interpreted_trace(FORMAT, warnings, ops=ops, **described)
+    trace = with_step_facts(trace, stored.step_facts)
     return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))
 
 

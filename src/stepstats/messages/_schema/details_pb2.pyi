@@ -310,12 +310,14 @@ class Details(_message.Message):
         PROBE_NS_FIELD_NUMBER: _builtins.int
         PREVIOUS_END_NS_FIELD_NUMBER: _builtins.int
         KIND_FIELD_NUMBER: _builtins.int
+        BOUNDARY_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         start_ns: _builtins.int
         end_ns: _builtins.int
         probe_ns: _builtins.int
         previous_end_ns: _builtins.int
         kind: _builtins.str
+        boundary: _builtins.str
         def __init__(
             self,
             *,
@@ -325,11 +327,14 @@ class Details(_message.Message):
             probe_ns: _builtins.int | None = ...,
             previous_end_ns: _builtins.int | None = ...,
             kind: _builtins.str | None = ...,
+            boundary: _builtins.str | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_kind", b"_kind", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "kind", b"kind", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_boundary", b"_boundary", "_end_ns", b"_end_ns", "_kind", b"_kind", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "boundary", b"boundary", "end_ns", b"end_ns", "kind", b"kind", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns", "_kind", b"_kind", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "end_ns", b"end_ns", "kind", b"kind", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns", "step", b"step"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_boundary", b"_boundary", "_end_ns", b"_end_ns", "_kind", b"_kind", "_previous_end_ns", b"_previous_end_ns", "_probe_ns", b"_probe_ns", "_start_ns", b"_start_ns", "boundary", b"boundary", "end_ns", b"end_ns", "kind", b"kind", "previous_end_ns", b"previous_end_ns", "probe_ns", b"probe_ns", "start_ns", b"start_ns", "step", b"step"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__boundary: _TypeAlias = _typing.Literal["boundary"]  # noqa: Y015
+        _WhichOneofArgType__boundary: _TypeAlias = _typing.Literal["_boundary", b"_boundary"]  # noqa: Y015
         _WhichOneofReturnType__end_ns: _TypeAlias = _typing.Literal["end_ns"]  # noqa: Y015
         _WhichOneofArgType__end_ns: _TypeAlias = _typing.Literal["_end_ns", b"_end_ns"]  # noqa: Y015
         _WhichOneofReturnType__kind: _TypeAlias = _typing.Literal["kind"]  # noqa: Y015
@@ -340,6 +345,8 @@ class Details(_message.Message):
         _WhichOneofArgType__probe_ns: _TypeAlias = _typing.Literal["_probe_ns", b"_probe_ns"]  # noqa: Y015
         _WhichOneofReturnType__start_ns: _TypeAlias = _typing.Literal["start_ns"]  # noqa: Y015
         _WhichOneofArgType__start_ns: _TypeAlias = _typing.Literal["_start_ns", b"_start_ns"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__boundary) -> _WhichOneofReturnType__boundary | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__end_ns) -> _WhichOneofReturnType__end_ns | None: ...
         @_typing.overload

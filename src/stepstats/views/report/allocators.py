@@ -15,7 +15,10 @@ TIMELINE_PARTS = 8000
 MAX_BUFFERS = 20_000
 STACKED_GROUPS = 7
 # From the bottom up. What is steady goes under what moves.
-_CATEGORIES = ["parameter", "optimizer state", "gradient", "input", "activation", "temporary"]
+_CATEGORIES = [
+    *("parameter", "optimizer state", "communication", "gradient", "cache"),
+    *("input", "activation", "temporary"),
+]
 
 
 def of(trace: Trace, origin_ns: int, length_ns: int, thinned: list[str]) -> list[payload.Allocator]:

@@ -50,7 +50,7 @@ def of(trace: Trace, base: Trace | None, title: str) -> payload.Report:
         "summary": overview,
         "top_ops": [
             payload.LabelledCost(**cost, label=short_kernel_name(cost["name"]))
-            for cost in overview["top_ops"]
+            for cost in (overview["main_kind"] or overview)["top_ops"]
         ],
         "peak": peaks[0] if peaks else None,
         "peak_holders": [

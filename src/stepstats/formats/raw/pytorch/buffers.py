@@ -21,7 +21,7 @@ def to_tables(
     allocations = allocations.with_columns(id=pl.int_range(pl.len()), node=node)
 
     # The longest-lived purpose wins: a parameter passed to a module is not an input.
-    precedence = pl.Enum(["parameter", "optimizer state", "gradient", "input"])
+    precedence = pl.Enum(["parameter", "optimizer state", "gradient", "cache", "input"])
     purposes = (
         located(sightings.drop_nulls("category"), allocations)
         .drop_nulls("allocation")
