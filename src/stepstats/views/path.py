@@ -1,8 +1,8 @@
 """`path` in a terminal."""
 
 from stepstats.analysis.path import Part, Path
-from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.trace import units
+from stepstats.views.kernels import told_apart
 from stepstats.views.text import Screen, bar
 
 MODULE_ROWS = 8
@@ -33,10 +33,12 @@ def show(screen: Screen, answer: Path) -> None:
     if any(not part["name"].startswith("(") for part in answer["modules"]):
         screen.table(["<Module", *figures], [row(part) for part in answer["modules"][:MODULE_ROWS]])
     longest = sorted(answer["nodes"], key=lambda node: -node["work_ns"])
+    ops = [node["op"] for node in longest] + [node["op"] for node in answer["off_path"]]
+    labels = dict(zip(ops, told_apart(ops), strict=True))
     screen.table(
         ["<Longest on the path", "<Module", "Step", "Work"],
         [
-            [short_kernel_name(n["op"]), n["module"], str(n["step"]), units.duration(n["work_ns"])]
+            [labels[n["op"]], n["module"], str(n["step"]), units.duration(n["work_ns"])]
             for n in longest
         ],
     )
@@ -44,7 +46,7 @@ def show(screen: Screen, answer: Path) -> None:
         ["<Longest off the path", "<Module", "Step", "Takes", "Slack"],
         [
             [
-                short_kernel_name(n["op"]),
+                labels[n["op"]],
                 n["module"],
                 str(n["step"]),
                 units.duration(n["duration_ns"]),

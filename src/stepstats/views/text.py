@@ -3,27 +3,22 @@
 import re
 from collections.abc import Sequence
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cell_len
 from rich.text import Text
+
+from stepstats.views.names import shortened, shortened_apart
 
 # Control characters, and the marks that reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 GAP = "  "
 MISSING = "-"
+# A column of names is cut to no less than the first, and to the second before others give way.
+_MIN_WIDTH, _FAIR_WIDTH = 8, 16
 
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def shortened(text: str, width: int) -> str:
-    """Cut from the middle: both ends of a name say something."""
-    if cell_len(text) <= width:
-        return text
-    half = max((width - 1) // 2, 2)
-    tail = chop_cells(text[::-1][:width], max(width - 1 - half, 2))[0][::-1]
-    return f"{chop_cells(text[:width], half)[0]}…{tail}"
 
 
 def bar(share: float, width: int = 10) -> str:
@@ -72,16 +67,25 @@ class Screen:
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         excess = sum(widths) + len(GAP) * (len(widths) - 1) - self.width
         names = [i for i, name in enumerate(is_name) if name]
+
+        def spare(column: int) -> int:
+            """The first column of names says what a row is, so it gets twice the others' room."""
+            is_detail = column != names[0] and widths[column] > _FAIR_WIDTH
+            return widths[column] * (2 if is_detail else 1)
+
         for _ in range(excess if names else 0):
-            widest = max(names, key=widths.__getitem__)
-            if widths[widest] <= 8:
+            widest = max(names, key=spare)
+            if widths[widest] <= _MIN_WIDTH:
                 break
             widths[widest] -= 1
+        columns = [
+            [shortened(title, width), *shortened_apart(column, width)]
+            for (title, *column), width in zip(zip(*cells, strict=True), widths, strict=True)
+        ]
         self.blank()
-        for number, row in enumerate(cells if rows else []):
+        for number, row in enumerate(zip(*columns, strict=True) if rows else []):
             parts = []
             for cell, width, name in zip(row, widths, is_name, strict=True):
-                cell = shortened(cell, width)
                 padding = " " * (width - cell_len(cell))
                 parts.append(cell + padding if name else padding + cell)
             self.lines.append(Text(GAP.join(parts).rstrip(), "" if number else "bold"))
