@@ -374,6 +374,12 @@ class Details(_message.Message):
         LARGEST_FREE_BYTES_FIELD_NUMBER: _builtins.int
         NEEDLESS_GROWTH_BYTES_FIELD_NUMBER: _builtins.int
         GROWTH_OP_FIELD_NUMBER: _builtins.int
+        COUNTED_BYTES_FIELD_NUMBER: _builtins.int
+        COUNTED_OP_FIELD_NUMBER: _builtins.int
+        COUNTER_DOUBT_FIELD_NUMBER: _builtins.int
+        PLANNED_BYTES_FIELD_NUMBER: _builtins.int
+        PLANNED_HELD_BYTES_FIELD_NUMBER: _builtins.int
+        UNPLANNED_BYTES_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         allocator: _builtins.str
         device: _builtins.str
@@ -386,6 +392,12 @@ class Details(_message.Message):
         largest_free_bytes: _builtins.int
         needless_growth_bytes: _builtins.int
         growth_op: _builtins.int
+        counted_bytes: _builtins.int
+        counted_op: _builtins.int
+        counter_doubt: _builtins.str
+        planned_bytes: _builtins.int
+        planned_held_bytes: _builtins.int
+        unplanned_bytes: _builtins.int
         def __init__(
             self,
             *,
@@ -401,13 +413,25 @@ class Details(_message.Message):
             largest_free_bytes: _builtins.int | None = ...,
             needless_growth_bytes: _builtins.int | None = ...,
             growth_op: _builtins.int | None = ...,
+            counted_bytes: _builtins.int | None = ...,
+            counted_op: _builtins.int | None = ...,
+            counter_doubt: _builtins.str | None = ...,
+            planned_bytes: _builtins.int | None = ...,
+            planned_held_bytes: _builtins.int | None = ...,
+            unplanned_bytes: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_counter", b"_counter", "_counter_peak_bytes", b"_counter_peak_bytes", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_reserved_bytes", b"_reserved_bytes", "counter", b"counter", "counter_peak_bytes", b"counter_peak_bytes", "growth_op", b"growth_op", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "reserved_bytes", b"reserved_bytes"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_counted_bytes", b"_counted_bytes", "_counted_op", b"_counted_op", "_counter", b"_counter", "_counter_doubt", b"_counter_doubt", "_counter_peak_bytes", b"_counter_peak_bytes", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_planned_bytes", b"_planned_bytes", "_planned_held_bytes", b"_planned_held_bytes", "_reserved_bytes", b"_reserved_bytes", "_unplanned_bytes", b"_unplanned_bytes", "counted_bytes", b"counted_bytes", "counted_op", b"counted_op", "counter", b"counter", "counter_doubt", b"counter_doubt", "counter_peak_bytes", b"counter_peak_bytes", "growth_op", b"growth_op", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "planned_bytes", b"planned_bytes", "planned_held_bytes", b"planned_held_bytes", "reserved_bytes", b"reserved_bytes", "unplanned_bytes", b"unplanned_bytes"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_counter", b"_counter", "_counter_peak_bytes", b"_counter_peak_bytes", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_reserved_bytes", b"_reserved_bytes", "allocator", b"allocator", "baseline_inferred", b"baseline_inferred", "baseline_known", b"baseline_known", "counter", b"counter", "counter_peak_bytes", b"counter_peak_bytes", "device", b"device", "growth_op", b"growth_op", "inferred", b"inferred", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "reserved_bytes", b"reserved_bytes", "step", b"step"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_counted_bytes", b"_counted_bytes", "_counted_op", b"_counted_op", "_counter", b"_counter", "_counter_doubt", b"_counter_doubt", "_counter_peak_bytes", b"_counter_peak_bytes", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_planned_bytes", b"_planned_bytes", "_planned_held_bytes", b"_planned_held_bytes", "_reserved_bytes", b"_reserved_bytes", "_unplanned_bytes", b"_unplanned_bytes", "allocator", b"allocator", "baseline_inferred", b"baseline_inferred", "baseline_known", b"baseline_known", "counted_bytes", b"counted_bytes", "counted_op", b"counted_op", "counter", b"counter", "counter_doubt", b"counter_doubt", "counter_peak_bytes", b"counter_peak_bytes", "device", b"device", "growth_op", b"growth_op", "inferred", b"inferred", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "planned_bytes", b"planned_bytes", "planned_held_bytes", b"planned_held_bytes", "reserved_bytes", b"reserved_bytes", "step", b"step", "unplanned_bytes", b"unplanned_bytes"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__counted_bytes: _TypeAlias = _typing.Literal["counted_bytes"]  # noqa: Y015
+        _WhichOneofArgType__counted_bytes: _TypeAlias = _typing.Literal["_counted_bytes", b"_counted_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__counted_op: _TypeAlias = _typing.Literal["counted_op"]  # noqa: Y015
+        _WhichOneofArgType__counted_op: _TypeAlias = _typing.Literal["_counted_op", b"_counted_op"]  # noqa: Y015
         _WhichOneofReturnType__counter: _TypeAlias = _typing.Literal["counter"]  # noqa: Y015
         _WhichOneofArgType__counter: _TypeAlias = _typing.Literal["_counter", b"_counter"]  # noqa: Y015
+        _WhichOneofReturnType__counter_doubt: _TypeAlias = _typing.Literal["counter_doubt"]  # noqa: Y015
+        _WhichOneofArgType__counter_doubt: _TypeAlias = _typing.Literal["_counter_doubt", b"_counter_doubt"]  # noqa: Y015
         _WhichOneofReturnType__counter_peak_bytes: _TypeAlias = _typing.Literal["counter_peak_bytes"]  # noqa: Y015
         _WhichOneofArgType__counter_peak_bytes: _TypeAlias = _typing.Literal["_counter_peak_bytes", b"_counter_peak_bytes"]  # noqa: Y015
         _WhichOneofReturnType__growth_op: _TypeAlias = _typing.Literal["growth_op"]  # noqa: Y015
@@ -416,10 +440,22 @@ class Details(_message.Message):
         _WhichOneofArgType__largest_free_bytes: _TypeAlias = _typing.Literal["_largest_free_bytes", b"_largest_free_bytes"]  # noqa: Y015
         _WhichOneofReturnType__needless_growth_bytes: _TypeAlias = _typing.Literal["needless_growth_bytes"]  # noqa: Y015
         _WhichOneofArgType__needless_growth_bytes: _TypeAlias = _typing.Literal["_needless_growth_bytes", b"_needless_growth_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__planned_bytes: _TypeAlias = _typing.Literal["planned_bytes"]  # noqa: Y015
+        _WhichOneofArgType__planned_bytes: _TypeAlias = _typing.Literal["_planned_bytes", b"_planned_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__planned_held_bytes: _TypeAlias = _typing.Literal["planned_held_bytes"]  # noqa: Y015
+        _WhichOneofArgType__planned_held_bytes: _TypeAlias = _typing.Literal["_planned_held_bytes", b"_planned_held_bytes"]  # noqa: Y015
         _WhichOneofReturnType__reserved_bytes: _TypeAlias = _typing.Literal["reserved_bytes"]  # noqa: Y015
         _WhichOneofArgType__reserved_bytes: _TypeAlias = _typing.Literal["_reserved_bytes", b"_reserved_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__unplanned_bytes: _TypeAlias = _typing.Literal["unplanned_bytes"]  # noqa: Y015
+        _WhichOneofArgType__unplanned_bytes: _TypeAlias = _typing.Literal["_unplanned_bytes", b"_unplanned_bytes"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__counted_bytes) -> _WhichOneofReturnType__counted_bytes | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__counted_op) -> _WhichOneofReturnType__counted_op | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__counter) -> _WhichOneofReturnType__counter | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__counter_doubt) -> _WhichOneofReturnType__counter_doubt | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__counter_peak_bytes) -> _WhichOneofReturnType__counter_peak_bytes | None: ...
         @_typing.overload
@@ -429,7 +465,13 @@ class Details(_message.Message):
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__needless_growth_bytes) -> _WhichOneofReturnType__needless_growth_bytes | None: ...
         @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__planned_bytes) -> _WhichOneofReturnType__planned_bytes | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__planned_held_bytes) -> _WhichOneofReturnType__planned_held_bytes | None: ...
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__reserved_bytes) -> _WhichOneofReturnType__reserved_bytes | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__unplanned_bytes) -> _WhichOneofReturnType__unplanned_bytes | None: ...
 
     @_typing.final
     class Failure(_message.Message):
