@@ -257,15 +257,19 @@ class HloFrame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     POSITION_ID_FIELD_NUMBER: _builtins.int
+    PARENT_ID_FIELD_NUMBER: _builtins.int
     position_id: _builtins.int
+    parent_id: _builtins.int
+    """The frame that called this one."""
     def __init__(
         self,
         *,
         position_id: _builtins.int = ...,
+        parent_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["position_id", b"position_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent_id", b"parent_id", "position_id", b"position_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
