@@ -8,7 +8,16 @@ from stepstats.analysis import memory
 from stepstats.analysis.failure import Failure, failures
 from stepstats.analysis.findings import findings
 from stepstats.analysis.findings.finding import Finding
-from stepstats.analysis.measures import devices, kinds, missing_kernels, op_costs, peaks, repeats
+from stepstats.analysis.generation import Generation, generation
+from stepstats.analysis.measures import (
+    devices,
+    kinds,
+    missing_kernels,
+    op_costs,
+    peaks,
+    repeats,
+    unrecorded,
+)
 from stepstats.analysis.measures.holders import Group, Holder, Place
 from stepstats.analysis.measures.step_times import StepKind
 from stepstats.analysis.measures.timed import Timed
@@ -63,6 +72,7 @@ class Summary(Times):
     boundaries: list[str]
     # With several kinds of step, the sums over the first of `step_kinds` alone.
     main_kind: Times | None
+    generation: Generation | None
     wall_ns: int | None
     elapsed_ns: int | None
     kernels_missing: bool
@@ -94,6 +104,7 @@ def summary(trace: Trace) -> Summary:
         "step_kinds": step_kinds,
         "boundaries": trace.steps["boundary"].drop_nulls().unique(maintain_order=True).to_list(),
         "main_kind": _times(by_kind[step_kinds[0]["kind"]]) if len(by_kind) > 1 else None,
+        "generation": generation(trace, whole.times, scarcest),
         "wall_ns": whole.times.wall_ns,
         "elapsed_ns": whole.times.elapsed_ns,
         "kernels_missing": bool(missing),
@@ -101,7 +112,7 @@ def summary(trace: Trace) -> Summary:
         "peaks": [_peak(trace, peak, peak == scarcest) for peak in peaks.highest(step_peaks)],
         "out_of_memory": failures(trace),
         "findings": findings(whole, by_kind, step_peaks),
-        "warnings": [*trace.warnings, *missing],
+        "warnings": [*trace.warnings, *missing, *unrecorded.warnings(trace, step_peaks)],
     }
 
 

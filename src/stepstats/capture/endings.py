@@ -97,14 +97,14 @@ class Endings:
         if self._received is not None:
             self._on_signal(self._received, None)
 
-    def stop(self) -> None:
+    def stop_watching_signals(self) -> None:
         self._signals.undo()
-        self._exits.undo()
 
     def forget(self) -> None:
         """In a forked child."""
         self._received = None
-        self.stop()
+        self._signals.undo()
+        self._exits.undo()
 
     def _on_signal(self, number: int, _: object) -> None:
         self._received = number

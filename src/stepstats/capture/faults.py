@@ -32,7 +32,7 @@ def attempt(work: Callable[[], object], consequence: str, warn: Warn) -> bool:
             if is_the_jobs(error):
                 interruption = interruption or error
                 continue
-            warn(f"{consequence}: {_cause(error)}")
+            warn(f"{consequence}: {cause_of(error)}")
         break
     if interruption is None:
         return finished
@@ -73,7 +73,7 @@ def _handles_signal(frame: FrameType, caller: FrameType) -> bool:
     return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     # Capture cannot import StepstatsError, whose messages are fit to show as well.
     if {"CaptureError", "StepstatsError"} & {kind.__name__ for kind in type(error).__mro__}:
         return str(error)

@@ -34,14 +34,17 @@ def is_ours(function: Any) -> bool:
     return code is not None and code.co_filename.startswith(OUR_FOLDER)
 
 
-def local_values() -> list[Any]:
-    """What this thread's running functions hold, which they do not show the garbage collector."""
-    values: list[Any] = []
-    for frame in stack():
+def variables() -> list[tuple[str, Any]]:
+    """What this thread's running functions hold, which they do not show the garbage collector.
+
+    The outermost function comes first.
+    """
+    found: list[tuple[str, Any]] = []
+    for frame in reversed(list(stack())):
         if not frame.f_code.co_filename.startswith(OUR_FOLDER):
-            values += frame.f_locals.values()
+            found += frame.f_locals.items()
             drop_copy_of_variables(frame)
-    return values
+    return found
 
 
 def drop_copy_of_variables(frame: FrameType) -> None:

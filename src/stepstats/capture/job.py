@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -18,10 +19,10 @@ from typing import Any
 
 from . import identity, raw
 from .endings import Endings
-from .faults import attempt
+from .faults import attempt, cause_of, reraise_the_jobs
 from .plan import Plan
 from .steps import Steps
-from .window import Call, Step, Window
+from .window import Call, ReadPeaks, Step, Window
 
 SETTINGS_FILE = "settings.json"
 STATUS_PREFIX = "status-"
@@ -66,14 +67,22 @@ class Job:
     def on_finish(self, unhook: Callable[[], None]) -> None:
         self._unhooks.append(unhook)
 
+    def claim(self, unit: str) -> bool:
+        """Whether this script's steps go by `unit`, which they do unless another came first."""
+        running = self.steps.running
+        # A few module calls may have been only a check.
+        has_little_to_lose = (
+            self.unit == identity.MODULE_CALL
+            and self.steps.seen + bool(running) <= self.plan.skip
+            and not (running and running.reached_ns is None)
+        )
+        if self.unit is None or (self.unit != unit and has_little_to_lose):
+            self._change_unit(unit)
+        return self.unit == unit
+
     def run(self, unit: str, kind: type[Window], call: Call) -> Any:
         """Make one call a step, if this script's steps are calls of that `unit`."""
-        has_little_to_lose = self.unit == identity.MODULE_CALL and self.steps.seen <= self.plan.skip
-        if self.unit is None or (
-            self.unit != unit and has_little_to_lose and not self.steps.running
-        ):
-            self._change_unit(unit)
-        if self.unit != unit or self.steps.running or self.steps.finished:
+        if not self.claim(unit) or self.steps.running or self.steps.finished:
             return call()
         try:
             result = self.steps.run(lambda: kind, call)
@@ -82,23 +91,62 @@ class Job:
         self._exit_if_asked()
         return result
 
-    def restart(self, unit: str, kind: type[Window]) -> None:
-        """Begin step 0 now. Any steps so far were of a lesser kind, and will be replaced."""
+    def restart(self, unit: str, kind: type[Window], number: int = 0, /, **facts: Any) -> None:
+        """Begin step `number` now. Any steps so far were of a lesser kind, and will be replaced."""
         self._change_unit(unit)
-        self.steps.begin(lambda: kind)
+        self.steps.seen = number
+        self.begin(kind, **facts)
 
-    def next(self, kind: type[Window], at_ns: int | None = None) -> None:
-        """End the step that is running, now or at `at_ns`, and begin another."""
+    def begin(self, kind: type[Window], /, **facts: Any) -> None:
+        """Begin a step, in place of any that is running. `facts` are fields of the Step.
+
+        With `is_extra` it does not count toward the plan, and is kept even once that is done. The
+        caller then has to `flush` after the last such step.
+        """
+        try:
+            self.steps.begin(lambda: kind, **facts)
+        finally:
+            self._endings.resume()
+
+    def end(self, at_ns: int | None = None) -> None:
+        """End the step that is running, now or at `at_ns`."""
         try:
             self.steps.end(at_ns)
         finally:
             self._after_step()
-            if not self.steps.finished:
-                self.steps.begin(lambda: kind)
-                if at_ns and self.steps.running:
-                    self.steps.running.start_ns = at_ns
-                self._endings.resume()
         self._exit_if_asked()
+
+    def reach(self) -> None:
+        """Unless more turns out to belong to the step that is running, it ends now."""
+        if step := self.steps.running:
+            step.reached_ns = time.time_ns()
+            self._guard_unsaved_steps()
+
+    def next(self, kind: type[Window], at_ns: int | None = None, /, **facts: Any) -> None:
+        """End the step that is running, now or at `at_ns`, and begin another at that moment."""
+        try:
+            self.steps.end(at_ns, next_has_begun=at_ns is not None)
+        finally:
+            self._after_step()
+            self.begin(kind, **facts)
+            if at_ns and self.steps.running:
+                self.steps.running.start_ns = at_ns
+        self._exit_if_asked()
+
+    def flush(self) -> None:
+        """Close the window between two steps, and save it."""
+        try:
+            self.steps.flush()
+        finally:
+            self._after_step()
+
+    def guarded(self, work: Callable[..., object], *args: Any) -> None:
+        """For the work of finding steps, which runs in the middle of the job's own calls."""
+        try:
+            work(*args)
+        except Exception as error:
+            reraise_the_jobs(error)
+            self.warn(f"steps may be missing or cut in the wrong place: {cause_of(error)}")
 
     def warn(self, message: str) -> None:
         """Print one line for each cause, however many steps and processes meet it."""
@@ -128,13 +176,16 @@ class Job:
         self._name = identity.new_id()
         self._run: dict[str, Any] = {}
         self._place = identity.ALONE
-        self._ran_out = False
+        self._ran_out = self._has_finished = False
         self._saved: list[Path] = []
+        self._read_peaks: ReadPeaks | None = None
         self._replaced: list[Path] = []
+        # By kind, a warm-up step that is kept until a later one of that kind is.
+        self._stand_ins: dict[str | None, Path] = {}
 
     def _change_unit(self, unit: str) -> None:
         self.steps.discard()
-        self.unit = unit
+        self.unit, self._has_finished = unit, False
         self.steps = Steps(self.plan, self._save, self.warn, one_step=False)
         self._run = identity.describe_process(self._settings["launched_ns"])
         self._run |= {"unit": unit, "launch": self._settings["launch"]}
@@ -142,14 +193,20 @@ class Job:
         self._endings.watch_exits()
 
     def _after_step(self) -> None:
-        self._note_place()
+        if not self._has_finished:
+            self._note_place()
         self._endings.resume()
-        if self.steps.finished:
-            self._endings.stop()
+        if self.steps.finished and not self.steps.has_unsaved_steps:
+            self._endings.stop_watching_signals()
+        self._guard_unsaved_steps()
+        if self.steps.finished and not self._has_finished:
+            self._has_finished = True
             for unhook in self._unhooks:
                 unhook()
             self._write_status()
-        elif self.steps.has_unsaved_steps and not self._endings.watches_signals:
+
+    def _guard_unsaved_steps(self) -> None:
+        if not self._endings.watches_signals and self.steps.has_unsaved_steps:
             attempt(self._endings.watch_signals, "SIGTERM would lose the steps", self.warn)
             self._write_status()
 
@@ -167,6 +224,12 @@ class Job:
         self._note_place()
         sidecar = raw.write(Path(self._settings["out"]), window, steps, self._run, self._place)
         self._saved.append(sidecar.parent)
+        for step in steps:
+            if step.is_on_trial:
+                self._stand_ins[step.kind] = sidecar.parent
+            elif step.kind in self._stand_ins:
+                self._replaced.append(self._stand_ins.pop(step.kind))
+        self._read_peaks = window.peak_reader()
         while self._replaced:
             shutil.rmtree(self._replaced.pop(), ignore_errors=True)
         if steps[-1].error:
@@ -178,6 +241,9 @@ class Job:
         if (error := getattr(sys, "last_value", None)) is not None:
             self.steps.note_error(error)
         self.steps.close()
+        if self._saved and self._read_peaks:
+            write = partial(raw.write_ending, self._saved[-1], self._read_peaks)
+            attempt(write, "a peak after the recorded steps would go unnoticed", self.warn)
         self._write_status()
 
     def _after_fork(self) -> None:

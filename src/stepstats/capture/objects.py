@@ -37,7 +37,7 @@ def collector_paused() -> Iterator[None]:
 def _with_frozen(listed: list[Any]) -> list[Any]:
     """The collector does not list what `gc.freeze` froze, and unfreezing cannot be undone. So this
     follows references from all that it does list, the modules, and the running functions."""
-    reached = [*listed, sys.modules, *frames.local_values()]
+    reached = [*listed, sys.modules, *(value for _, value in frames.variables())]
     found: dict[int, Any] = {}
     while reached:
         tracked = list(filter(gc.is_tracked, reached))

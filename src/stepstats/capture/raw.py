@@ -9,12 +9,13 @@ from typing import Any
 
 from . import identity
 from .faults import is_the_jobs
-from .window import Step, Window
+from .window import ReadPeaks, Step, Window
 
 # Raw files are private to a version of stepstats. Raise this whenever their content changes.
 VERSION = 2
 VERSION_KEY = "stepstats_raw"
 SIDECAR = "sidecar.json"
+ENDING = "ending.json"
 FOLDER_PREFIX = "raw-"
 
 
@@ -56,3 +57,10 @@ def write(
         raise
     partial.rename(folder)
     return folder / SIDECAR
+
+
+def write_ending(folder: Path, read_peaks: ReadPeaks) -> None:
+    """Add to the last window what is known only when the job ends."""
+    partial = folder / f".{ENDING}"
+    partial.write_text(json.dumps(read_peaks()))
+    partial.replace(folder / ENDING)

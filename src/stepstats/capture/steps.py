@@ -22,12 +22,14 @@ class Steps:
 
     def __init__(self, plan: Plan, save: Save, warn: Warn, *, one_step: bool) -> None:
         self.plan = plan
-        self.seen = 0
+        # All finished steps, and those among them that do not count toward the plan.
+        self.seen = self.extras = 0
         self.running: Step | None = None
         # True while a window opens, closes or is saved, and so must not be disturbed.
         self.busy = False
         self._save, self._warn = save, warn
-        self._context = Context(plan, warn, one_step, self.note_error, self.flush)
+        self._context = Context(plan, warn, one_step, self.note_error, self.settle)
+        self.cache = self._context.cache
         self._window: Window | None = None
         # Under `until_oom`: the last window that was closed, in case no later step finishes.
         self._latest: Window | None = None
@@ -37,20 +39,25 @@ class Steps:
 
     @property
     def finished(self) -> bool:
-        return self.plan.is_done_after(self.seen)
+        return self.plan.is_done_after(self.seen - self.extras)
+
+    @property
+    def has_window(self) -> bool:
+        return self._window is not None
 
     @property
     def has_unsaved_steps(self) -> bool:
         window = self._window or self._latest
         return window is not None and (
-            self.plan.until_oom or any(step.kept and step.end_ns for step in window.steps)
+            self.plan.until_oom
+            or any(step.kept and (step.end_ns or step.reached_ns) for step in window.steps)
         )
 
-    def run(self, kind: Callable[[], type[Window]], call: Call) -> Any:
+    def run(self, kind: Callable[[], type[Window]], call: Call, /, **facts: Any) -> Any:
         """Make `call` one step."""
         try:
-            self.begin(kind, call)
-            window = self._watching()
+            self.begin(kind, call, **facts)
+            window = self.watching()
             result = window.run(call) if window else call()
         except BaseException as error:
             self.abandon(error)
@@ -58,33 +65,51 @@ class Steps:
         self.end()
         return result
 
-    def begin(self, kind: Callable[[], type[Window]], call: Call | None = None) -> None:
-        """`kind` gives the class of window that can watch the step, or raises."""
-        step = self.running = Step(self.seen, self.plan.keeps(self.seen))
+    def begin(
+        self, kind: Callable[[], type[Window]], call: Call | None = None, /, **facts: Any
+    ) -> None:
+        """`kind` gives the class of window that can watch the step, or raises.
+
+        `facts` are fields of the Step. Once the plan is done, only extra steps are watched.
+        """
+        is_wanted = facts.get("is_extra") or not self.finished
+        facts.setdefault("kept", bool(is_wanted) and self.plan.keeps(self.seen))
+        step = self.running = Step(self.seen, **facts)
         leads_in = not self._context.one_step and self.plan.keeps(step.number + 1)
+        may_matter = leads_in or step.is_on_trial or self.plan.report_tensor_allocations_upon_oom
         try:
-            if step.kept or leads_in or self.plan.report_tensor_allocations_upon_oom:
+            if step.kept or (is_wanted and may_matter):
                 self._attempt(partial(self._watch, kind, step, call), step)
         finally:
             step.start_ns = time.time_ns()
 
-    def end(self, at_ns: int | None = None) -> None:
+    def end(self, at_ns: int | None = None, *, next_has_begun: bool = False) -> None:
         if (step := self.running) is None:
             return
         # A step that finished has survived any shortage on its way.
         step.end_ns, step.error = at_ns or time.time_ns(), None
-        window = self._watching()
+        window = self.watching()
         self.running, self.seen = None, step.number + 1
+        self.extras += step.is_extra
+        # A new window would miss the part of a kept step that has already run.
+        must_go_on = next_has_begun and self.plan.keeps(self.seen)
+        is_last = self._context.one_step or (self.finished and not step.is_extra)
         try:
             if window and not self._attempt(partial(window.end, step), step):
                 window.steps[:] = [other for other in window.steps if other is not step]
         finally:
-            if self._context.one_step or self.finished or self._should_end_window():
+            if is_last or (not must_go_on and self._should_end_window()):
                 self.flush()
+
+    def settle(self) -> None:
+        """Close the window. A step that has reached a possible end ends there."""
+        if (step := self.running) and step.reached_ns and not step.error:
+            self.end(step.reached_ns)
+        self.flush()
 
     def note_error(self, error: BaseException) -> None:
         """If memory ran out and the step then never finishes, it is saved as a failure."""
-        window, step = self._watching(), self.running
+        window, step = self.watching(), self.running
         wanted = self.plan.report_tensor_allocations_upon_oom
         if wanted and window and step and window.is_out_of_memory(error):
             self._reserve.release()
@@ -99,7 +124,7 @@ class Steps:
         step = self.running
         if step:
             # Only the error that ends the step decides, whatever was caught inside it.
-            window = self._watching()
+            window = self.watching()
             if not (window and window.is_out_of_memory(error)):
                 step.error = None
             self.note_error(error)
@@ -118,7 +143,7 @@ class Steps:
 
     def close(self) -> None:
         """The job is ending, or its steps turn out to be of another kind."""
-        self.flush()
+        self.settle()
         self.running = None
         window, self._latest = self._latest, None
         if window:
@@ -139,10 +164,12 @@ class Steps:
         if window:
             attempt(window.forget, "a forked child keeps the profiler", self._warn)
 
-    def _watching(self) -> Window | None:
+    def watching(self) -> Window | None:
         """The window, if it watches the step that is running."""
         window = self._window
         return window if window and window.steps and window.steps[-1] is self.running else None
+
+    _watching = watching
 
     def _watch(self, kind: Callable[[], type[Window]], step: Step, call: Call | None) -> None:
         window_class = kind()
@@ -161,7 +188,7 @@ class Steps:
                 raise
         elif step.kept and self._window.is_on_host():
             self._probes.take_if_due()
-        if not self._watching():
+        if not self.watching():
             self._window.begin(step, call)
             self._window.steps.append(step)
 

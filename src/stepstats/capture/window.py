@@ -8,6 +8,12 @@ from typing import Any, ClassVar
 from .faults import Warn
 from .plan import Plan
 
+# Rows of the table `counters`, as a name, a device and a value.
+ReadPeaks = Callable[[], list[tuple[str, str, int]]]
+# The names. docs/tables.md says what they mean.
+DEVICE_PEAK = "run_peak_bytes"
+RISE_BEFORE, RISE_AFTER = "resident_rise_before_bytes", "resident_rise_after_bytes"
+
 
 @dataclass
 class Call:
@@ -38,6 +44,12 @@ class Step:
     # As in the table `steps`. With no kind, the ops decide. With no boundary, the run's unit does.
     kind: str | None = None
     boundary: str | None = None
+    # It does not count toward the plan's steps, as evaluation does not.
+    is_extra: bool = False
+    # Warm-up that is watched as if it were kept, since it may be the only step of its kind.
+    is_on_trial: bool = False
+    # While it runs: when it ended, if it turns out that nothing more belongs to it.
+    reached_ns: int | None = None
 
 
 @dataclass
@@ -50,7 +62,7 @@ class Context:
     one_step: bool
     # For a window that sees an error which no call of ours does.
     note_error: Callable[[BaseException], None]
-    # For a window that has to end between two steps.
+    # For a window that has to end between two steps, or in one that has reached a possible end.
     flush: Callable[[], None]
     # For whatever a runtime wants to keep from one window to the next.
     cache: dict[str, Any] = field(default_factory=dict)
@@ -119,3 +131,7 @@ class Window:
     def devices(self) -> list[dict[str, Any]]:
         """The accelerators that were used: `device`, and where known `name` and `memory_bytes`."""
         return []
+
+    def peak_reader(self) -> ReadPeaks | None:
+        """Asked after `write`: a function that reads the whole run's peaks when the job ends."""
+        return None

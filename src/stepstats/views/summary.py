@@ -3,6 +3,7 @@
 from rich.text import Text
 
 from stepstats.analysis.findings.finding import Finding
+from stepstats.analysis.generation import Generation
 from stepstats.analysis.measures.devices import Device
 from stepstats.analysis.measures.step_times import StepKind
 from stepstats.analysis.summary import Cost, Summary
@@ -67,6 +68,8 @@ def _time(screen: Screen, answer: Summary, step_ns: int) -> None:
     screen.heading(f"Step time {units.duration(step_ns)}{where}, {basis}{on_ranks}")
     if others:
         screen.say(f"Also {', '.join(map(_steps_of_kind, others))}; --kind shows those.")
+    if answer["generation"]:
+        _generation(screen, answer["generation"])
     if answer["boundaries"]:
         screen.say(f"Steps go by: {'; '.join(answer['boundaries'])}.", "dim")
     busy = [
@@ -101,6 +104,19 @@ def _time(screen: Screen, answer: Summary, step_ns: int) -> None:
 def _steps_of_kind(kind: StepKind) -> str:
     steps = units.count(kind["count"], f"{kind['kind']} step")
     return f"{steps} of {units.duration(kind['step_ns'])}"
+
+
+def _generation(screen: Screen, answer: Generation) -> None:
+    claims = []
+    if (first_ns := answer["first_token_ns"]) is not None:
+        claims.append(f"{units.duration(first_ns)} to the first token")
+    if (each_ns := answer["per_token_ns"]) is not None:
+        claims.append(f"{units.duration(each_ns)} a token")
+    if cache_bytes := answer["cache_bytes"]:
+        growth_bytes = answer["cache_growth_bytes"]
+        grows = f" that grows by {units.size(growth_bytes)} a token" if growth_bytes else ""
+        claims.append(f"a cache of {units.size(cache_bytes)}{grows}")
+    screen.say(f"Generation: {', '.join(claims)}.")
 
 
 def _accelerators(screen: Screen, devices: list[Device], ranks: int) -> None:

@@ -36,6 +36,7 @@ def _find(path: str) -> Any:
 
 
 MODULE_CALL: CodeType | None = _find("nn.Module._wrapped_call_impl.__code__")
+FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 RANGE_ENTRY = torch.autograd.profiler.record_function.__enter__.__code__
 OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 # The function in `torch.autograd` through which every backward pass goes.
@@ -289,6 +290,13 @@ def describe_graphs(graphs: Iterable[Any]) -> dict[str, dict[str, str]]:
 def module_parts(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its children, and its own parameters and buffers. It may be only half built."""
     state = vars(module)
+    # A Keras layer on the torch backend tells PyTorch of no children, and of all weights below it.
+    if "_non_trainable_variables" in state and "_layers" in state:
+        own = [*state["_trainable_variables"], *state["_non_trainable_variables"]]
+        wrapped = state.get("_modules", {}).get("module")
+        children = {layer.name: layer for layer in state["_layers"] if hasattr(layer, "name")}
+        weights = {one.name: one._value for one in own if one._value is not None}
+        return ({"module": wrapped}, {}) if wrapped else (children, weights)
 
     def present(*tables: str) -> dict[str, Any]:
         items = (item for table in tables for item in state.get(table, {}).items())

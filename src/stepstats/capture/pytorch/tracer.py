@@ -49,6 +49,12 @@ class Listener:
     def on_many_lines(self) -> None:
         """A function has passed MAX_LINES_PER_FUNCTION."""
 
+    def on_outermost_call(self, frame: FrameType) -> None:
+        """Of a module. The window may end in here."""
+
+    def on_outermost_return(self) -> None:
+        """Of a module."""
+
 
 class Tracer:
     """Follows the thread that makes it."""
@@ -145,6 +151,10 @@ class Tracer:
         code = frame.f_code
         try:
             if code is internals.MODULE_CALL:
+                if len(self._module_stack) == 1:
+                    self._listener.on_outermost_call(frame)
+                    if not self._active:
+                        return None
                 self._enter_module(frame)
                 return self._on_module
             if code is internals.RANGE_ENTRY:
@@ -176,6 +186,7 @@ class Tracer:
             if len(self._module_stack) == 1:
                 try:
                     self._census.look_at(argument)
+                    self._listener.on_outermost_return()
                 except Exception as error:
                     reraise_the_jobs(error)
 

@@ -7,20 +7,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import GeneratorType
+from types import FrameType, GeneratorType
 from typing import Any
 
 import torch
 
-from .. import frames, objects
+from .. import frames, objects, resident
 from ..faults import CaptureError, attempt
 from ..patches import Patches
-from ..window import Call, Context, Step, Window
-from . import devices, internals
+from ..window import Call, Context, ReadPeaks, Step, Window
+from . import devices, internals, peaks
 from .census import Census
 from .tracer import CALLS_PER_CHECK, Listener, Tracer
 
 EXPORT = "kineto.json"
+# In the cache of the windows' context: an Observer, if module calls have a say in where steps end.
+OBSERVER = "observer"
 
 # The profiler keeps every event in memory, so a window has to end somewhere. Between kept steps:
 MAX_STEPS = 100
@@ -34,10 +36,23 @@ _WARM_UP_CPU_NS = 500_000_000
 _OPENINGS = 4
 # A lead-in with this many lines and module calls is not worth exporting, if it can be avoided.
 _LARGE_LEAD_IN = 20_000
+# The profiler's small allocations land between large tensors, and can keep the C heap from reusing
+# their room. If a step adds this much to the process, windows become one step long.
+_SWELLING_BYTES = 128 * 2**20
+
+_PROMPT_NS = 200_000
 
 _SHORTAGE = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc")
 _TOO_LONG = "it ran too much Python or too many modules to hold all its events in memory"
 _MADE_WAY = "another PyTorch profiler started during it, and only one can run"
+
+
+class Observer:
+    def on_call(self, frame: FrameType) -> None:
+        """An outermost module call begins. The observer may end the step, and the window."""
+
+    def on_return(self) -> None:
+        """It has returned."""
 
 
 class TorchWindow(Window, Listener):
@@ -54,6 +69,7 @@ class TorchWindow(Window, Listener):
         # Why the window ended inside a step.
         self._cut_short: str | None = None
         self._closed = False
+        self._variables: dict[int, str] = {}
         self._in_step = False
         self._calls = self._modules_before_step = 0
         self._untraced_steps: list[int] = []
@@ -67,12 +83,14 @@ class TorchWindow(Window, Listener):
         self._accelerator = devices.in_use()
         # Kernels cost the job more than host ops do, so they wait until they are needed.
         self._kernels_of = None
-        if self._accelerator and self._needs_kernels(step.number):
+        if self._accelerator and (step.is_on_trial or self._needs_kernels(step.number)):
             self._kernels_of = self._accelerator.name
             if self.context.one_step:
                 self._accelerator.synchronise()
         elif step.kept and self.context.one_step:
             self._kernels_of = devices.available()
+        self._resident = resident.read()
+        self.context.cache.setdefault("first resident", self._resident)
         with objects.collector_paused():
             self._census = Census()
             if call:
@@ -111,7 +129,9 @@ class TorchWindow(Window, Listener):
             return
         if not self._tracer.is_in_charge:
             self._untraced_steps.append(step.number)
-        self._counters[step.number][1:] = [self._read_counters()]
+        # Otherwise the step ended earlier, and the counters have moved on.
+        if time.time_ns() - (step.end_ns or 0) < _PROMPT_NS:
+            self._counters[step.number][1:] = [self._read_counters()]
         if not self._tracer.saw_update and not self.context.one_step:
             self._census.look_at_gradients()
 
@@ -130,7 +150,11 @@ class TorchWindow(Window, Listener):
         last = self.steps[-1]
         if self._closed:
             return True
+        if last.number == 0:  # A first step makes much that is meant to stay.
+            self._resident = resident.read()
         if not self._kernels_of and self._needs_kernels(last.number + 1) and devices.in_use():
+            return True
+        if self._swells_process():
             return True
         if last.kept:
             return (
@@ -145,6 +169,14 @@ class TorchWindow(Window, Listener):
         return self.plan.until_oom or used_ns > max(
             _WARM_UP_CPU_NS, _OPENINGS * self._opening_cpu_ns
         )
+
+    def _swells_process(self) -> bool:
+        if not self.is_on_host() or _has_children():
+            return False
+        before, now = self._resident, resident.read()
+        if before and now and now.peak_bytes - before.peak_bytes > _SWELLING_BYTES:
+            self.context.cache["swells"] = True
+        return "swells" in self.context.cache
 
     def is_on_host(self) -> bool:
         return self._accelerator is None
@@ -166,6 +198,7 @@ class TorchWindow(Window, Listener):
             with objects.collector_paused():
                 self._census.modules.refresh()
                 self._census.look_at_state()
+                self._variables = self._variables_of_modules()
         finally:
             self._profiler.stop()
         if frames.TRACING_COPIES_VARIABLES:
@@ -211,6 +244,7 @@ class TorchWindow(Window, Listener):
             "purposes": list(census.purposes),
             "freed_ns": list(census.freed_ns.items()),
             "modules": census.modules.described(),
+            "variables": list(self._variables.items()),
             "files": list(self._files),
             "threads": list(self._tracers),
             "untraced_steps": self._untraced_steps,
@@ -223,7 +257,27 @@ class TorchWindow(Window, Listener):
         accelerator = self._accelerator
         return list(map(accelerator.describe, accelerator.indices)) if accelerator else []
 
+    def peak_reader(self) -> ReadPeaks:
+        return peaks.reader(self._accelerator, self.context.cache["first resident"])
+
+    def look_at_cache(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self._census.look_at(tensor, "cache")
+
+    def before_update(self, optimizer: Any) -> None:
+        """For an optimizer that the tracer does not know."""
+        self._tracer.saw_update = True
+        self._census.before_update(optimizer)
+
     # What the tracer reports.
+
+    def on_outermost_call(self, frame: FrameType) -> None:
+        if observer := self.context.cache.get(OBSERVER):
+            observer.on_call(frame)
+
+    def on_outermost_return(self) -> None:
+        if (observer := self.context.cache.get(OBSERVER)) and self._is_script_thread():
+            observer.on_return()
 
     def on_error(self, error: BaseException) -> None:
         if self._is_script_thread() and isinstance(error, RuntimeError | MemoryError):
@@ -231,7 +285,7 @@ class TorchWindow(Window, Listener):
 
     def on_many_calls(self) -> None:
         self._calls += CALLS_PER_CHECK
-        is_kept = self._in_step and self.steps[-1].kept
+        is_kept = self._is_at_work() and self.steps[-1].kept
         too_much = self._calls >= (MAX_CALLS_IN_A_KEPT_STEP if is_kept else MAX_CALLS_OTHERWISE)
         if any(internals.is_compiler(frame.f_code) for frame in frames.stack()):
             self._calls -= CALLS_PER_CHECK  # Compiling ends by itself, and runs few ops.
@@ -243,7 +297,7 @@ class TorchWindow(Window, Listener):
 
     def on_many_lines(self) -> None:
         # No further event may come, and no further step either.
-        if not self._in_step:
+        if not self._in_step or (not self._is_at_work() and not self.steps[-1].kept):
             self._end_early(_TOO_LONG)
 
     def _make_way(self) -> None:
@@ -253,11 +307,15 @@ class TorchWindow(Window, Listener):
     def _end_early(self, cause: str) -> None:
         if not self._is_script_thread() or not devices.can_switch_profiler():
             return
-        if self._in_step:
+        if self._is_at_work():
             self._cut_short = cause
             attempt(self.close, "the profiler did not stop cleanly", self.context.warn)
         else:
             self.context.flush()
+
+    def _is_at_work(self) -> bool:
+        """Whether it is inside a step that could not end here."""
+        return self._in_step and self.steps[-1].reached_ns is None
 
     def _is_script_thread(self) -> bool:
         return threading.get_native_id() == self._tracer.thread
@@ -268,6 +326,15 @@ class TorchWindow(Window, Listener):
     def _module_calls(self) -> int:
         # Each call is noted as it begins and as it ends, with two numbers.
         return len(self._tracer.modules) // 4
+
+    def _variables_of_modules(self) -> dict[int, str]:
+        """By a module's number, the script's name for it. That stays the same in later windows."""
+        names = self.context.cache.setdefault("variables", {})
+        numbers = self._census.modules.numbers
+        for name, value in frames.variables():
+            if id(value) in numbers and name != "self":
+                names.setdefault(id(value), name)
+        return {numbers[key]: name for key, name in names.items() if key in numbers}
 
     def _read_counters(self) -> list[Any]:
         accelerator = self._accelerator

@@ -62,7 +62,9 @@ def build(window: RawWindow) -> Iterator[Built]:
             trace = with_key(trace, step=pl.lit(built.step.number), rank=pl.lit(window.rank))
             warnings = tuple(dict.fromkeys([*trace.warnings, *window.warnings]))
             trace = changed(trace, warnings=warnings)
-            built.trace = with_step_facts(trace, _step_facts(window, built.step))
+            # Only the ops can show that a step compiled, whatever else it did.
+            compiled = {"kind": None} if "compile" in trace.steps["kind"] else {}
+            built.trace = with_step_facts(trace, _step_facts(window, built.step) | compiled)
         yield built
 
 

@@ -37,6 +37,9 @@ _UNTRACED = (
     "a debugger, a tracer or a signal handler's exception displaced our trace function, so a step "
     "has no modules or lines"
 )
+_ONLY_IN_WARM_UP = (
+    "the only prefill was in the warm-up, so its time may include work that is done just once"
+)
 _NO_DATAFLOW = "this version of PyTorch does not say which tensors ops read, so there are no edges"
 
 
@@ -77,13 +80,16 @@ class _Whole:
         if ops.is_empty() and self._window.steps == [step] and not step.error:
             raise StepstatsError("no PyTorch op ran; for another runtime, pass its own callable")
         warnings = self._warnings + [_UNTRACED] * (step.number in self._stored["untraced_steps"])
+        warnings += [_ONLY_IN_WARM_UP] * step.is_on_trial
         tables = self._memory_of(step, new_id, warnings)
         tables |= self._dataflow_of(step, ops, tables["allocations"])
         stated, readings = self._stated["collectives"], self._stated["counters"]
         tables |= {
             "devices": self._stated["devices"],
             "collectives": stated.with_columns(_renumbered(stated, new_id, "op_id")),
-            "counters": readings.filter(step=step.number).with_columns(step=0),
+            "counters": pl.concat(
+                [readings.filter(step=step.number), self._observed.run_peaks(step)], how="diagonal"
+            ).with_columns(step=0),
         }
         if step.error:
             tables["failures"] = self._failure_of(step, new_id)

@@ -12,11 +12,13 @@ _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 Tree = list[dict[str, Any]]
 
 
-def name_modules(tree: Tree, called: Collection[int]) -> tuple[dict[int, str], pl.DataFrame]:
+def name_modules(
+    tree: Tree, called: Collection[int], variables: dict[int, str]
+) -> tuple[dict[int, str], pl.DataFrame]:
     """Each module's name by its number, and each parameter's `module` and `name` by its `owner`.
 
     The largest model that ran gets the names of `named_modules`. The names in any other begin
-    with its class.
+    with its class, or if that is taken, with the script's variable for it.
     """
     children = {child for module in tree for child in module.get("children", {}).values()}
     roots = [number for number in range(len(tree)) if number not in children]
@@ -36,6 +38,7 @@ def name_modules(tree: Tree, called: Collection[int]) -> tuple[dict[int, str], p
         label = tree[model]["class"]
         # A module that a step makes and drops, such as a loss, is the same one in every step.
         if not tree[model].get("is_transient"):
+            label = variables.get(root, variables.get(model, label)) if classes[label] else label
             classes[label] += 1
             label += f"#{classes[label]}" if classes[label] > 1 else ""
         own_name = f"{label} (self)" if place == 0 and tree[model].get("children") else label

@@ -1,0 +1,221 @@
+"""Evaluation among training steps: validation, sampling and the like, as steps of their own.
+
+In the window, the tracer reports each outermost module call. After it nothing is traced, until
+gradients are switched off or `eval()` is called at a place where training did not do so.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .. import frames, places
+from ..job import Job
+from ..patches import Patches
+from . import calls, devices, hooks, internals
+from .calls import Iteration, ModelCall, Relation
+from .window import OBSERVER, Observer, TorchWindow
+
+# Of one evaluation. From the second step on, the first one's results may still be held.
+MAX_STEPS = 3
+# How many functions' places tell one switch to evaluation from another.
+_SWITCH_DEPTH = 10
+# Watching for a module call slows Python down, so it stops after this many calls of functions.
+_MAX_WATCHED_CALLS = 2_000_000
+_MAX_FALSE_ALARMS = 100
+
+
+class Evaluation(Observer):
+    def __init__(self, job: Job, on_done: Callable[[], None]) -> None:
+        """`on_done` is called when nothing more is wanted of the job."""
+        self._job, self._on_done = job, on_done
+        # The calls that training makes, in earlier steps and in this one.
+        self._routine: set[Any] = set()
+        self._in_this_step: set[Any] = set()
+        self._trained: set[int] = set()
+        self._known_switches: set[places.Place] = set()
+        self._may_begin = self._is_waiting = self._is_busy = self._awaits_switch = False
+        self._iteration: Iteration | None = None
+        self._taken = self._false_alarms = 0
+        self._lookout = _Lookout(self.on_call)
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._iteration is not None
+
+    def hook(self, patches: Patches) -> None:
+        hooks.on_gradient_switch(self._job, patches, self._on_switch)
+        # Not `train`, which calls itself for every submodule.
+        hooks.after(self._job, patches, torch.nn.Module, "eval", lambda *_: self._on_switch(False))
+
+    def wait_for_one(self) -> None:
+        self._is_waiting = True
+
+    def on_restart(self) -> None:
+        self._job.steps.cache[OBSERVER] = self
+        self._is_waiting, self._iteration = False, None
+
+    def on_update(self, may_end: bool) -> None:
+        self._lookout.stop()
+        if self.is_under_way:
+            # Training has gone on with no module call that we saw, as under torch.compile.
+            self._finish()
+            self._job.begin(TorchWindow, kept=False, is_extra=not self._job.steps.finished)
+        self._may_begin = may_end
+        if may_end:
+            # A check of the model before training would pass for routine.
+            is_first = self._job.steps.seen <= 1
+            self._routine = self._in_this_step | (set() if is_first else self._routine)
+            self._in_this_step = set()
+
+    def on_call(self, frame: FrameType) -> None:
+        if not self._is_busy and hooks.is_the_script(self._job):
+            self._is_busy = True
+            try:
+                self._job.guarded(self._examine, frame)
+            finally:
+                self._is_busy = False
+
+    def _examine(self, frame: FrameType) -> None:
+        if not (calls.is_outermost(frame.f_back) and devices.can_switch_profiler()):
+            return
+        tracer: Any = sys.gettrace()
+        if calls.is_model(module := frame.f_locals["self"]):
+            self._place(ModelCall(module, frame.f_back))
+        # A new window's tracer has not seen this call begin.
+        if sys.gettrace() is not tracer and frames.is_ours(tracer := sys.gettrace()):
+            frame.f_trace = tracer(frame, "call", None)
+
+    def on_return(self) -> None:
+        if self.is_under_way:
+            self._awaits_switch = not torch.is_grad_enabled()
+            self._job.reach()
+
+    def _place(self, call: ModelCall) -> None:
+        job, evaluates = self._job, self._evaluates(call)
+        self._awaits_switch = False
+        if evaluates and self._iteration:
+            self._go_on(self._iteration, call)
+        elif evaluates and self._may_record():
+            self._begin(call)
+        elif not evaluates:
+            self._lookout.stop()
+            if self.is_under_way:
+                self._finish()
+                # If a window opens inside the optimizer's closure, it misses where that began.
+                in_update = any(one.f_code is internals.OPTIMIZER_STEP for one in frames.stack())
+                is_partial = in_update and not job.steps.has_window and not job.steps.finished
+                job.begin(TorchWindow, **({"kept": False, "is_extra": True} if is_partial else {}))
+            self._in_this_step.add(_key(call))
+            self._trained.update([call.module_id] if call.is_training else [])
+            self._may_begin &= not call.has_gradients
+
+    def _evaluates(self, call: ModelCall) -> bool:
+        left_training = not call.is_training and call.module_id in self._trained
+        if left_training and not call.has_gradients:
+            return True
+        # A teacher, or a target network, runs without gradients in every step.
+        is_new = bool(self._routine) and _key(call) not in self._routine
+        return is_new and (left_training or not call.has_gradients)
+
+    def _may_record(self) -> bool:
+        step = self._job.steps.running
+        return self._is_waiting or bool(self._may_begin and step and step.kept)
+
+    def _begin(self, call: ModelCall) -> None:
+        job = self._job
+        self._lookout.stop()
+        if (step := job.steps.running) and step.reached_ns:
+            job.next(TorchWindow, step.reached_ns)
+        self._iteration, self._taken = Iteration(call), 1
+        if (step := job.steps.running) and step.kept:
+            # Nothing of training has run in it, and the first batch was loaded in it.
+            step.kind, step.boundary, step.is_extra = "eval", calls.BOUNDARY, True
+        else:
+            self._begin_step()
+
+    def _go_on(self, iteration: Iteration, call: ModelCall) -> None:
+        job, step = self._job, self._job.steps.running
+        if step is None:
+            return
+        if (relation := iteration.take(call)) is Relation.WITHIN:
+            step.reached_ns = None
+            return
+        job.end(None if relation is Relation.NEXT else step.reached_ns)
+        if self._taken < MAX_STEPS:
+            self._iteration, self._taken = Iteration(call), self._taken + 1
+            self._begin_step()
+        elif job.steps.finished:
+            self._finish()
+        else:
+            job.flush()
+            self._lookout.start()
+
+    def _begin_step(self) -> None:
+        self._job.begin(TorchWindow, kind="eval", boundary=calls.BOUNDARY, is_extra=True)
+
+    def _finish(self) -> None:
+        job, step = self._job, self._job.steps.running
+        self._iteration = None
+        if step and step.kind == "eval":
+            job.end(step.reached_ns)
+        if job.steps.finished:
+            job.flush()
+            self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        self._is_waiting = False
+        self._on_done()
+
+    def _on_switch(self, has_gradients: bool) -> None:
+        if not self._job.on_script_thread():
+            return
+        if has_gradients:
+            # What follows the model's last call, up to the end of its no_grad, is part of the step.
+            if self._awaits_switch:
+                self._awaits_switch = False
+                self._job.reach()
+            return
+        step = self._job.steps.running
+        if self.is_under_way or not (self._is_waiting or (step and step.kept)):
+            return
+        place = places.of(sys._getframe(), _SWITCH_DEPTH)
+        if place in self._known_switches:
+            return
+        self._known_switches.add(place)
+        if self._is_waiting and self._false_alarms < _MAX_FALSE_ALARMS:
+            self._false_alarms += 1
+            self._lookout.start()
+        elif self._is_waiting:
+            self._stop_waiting()
+
+
+class _Lookout:
+    """A trace function that only reports module calls. It leaves any other tracer in charge."""
+
+    def __init__(self, on_call: Callable[[FrameType], None]) -> None:
+        self._calls_left = 0
+
+        def trace(frame: FrameType, event: str, _: Any) -> None:
+            self._calls_left -= 1
+            if self._calls_left < 0:
+                self.stop()
+            elif frame.f_code is internals.MODULE_CALL:
+                on_call(frame)
+
+        self._trace: Any = internals.never_compiled(frames.writing_nothing_back(trace))
+
+    def start(self) -> None:
+        self._calls_left = _MAX_WATCHED_CALLS
+        if sys.gettrace() is None:
+            sys.settrace(self._trace)
+
+    def stop(self) -> None:
+        if sys.gettrace() is self._trace:
+            sys.settrace(None)
+
+
+def _key(call: ModelCall) -> Any:
+    return call.module_id, call.place, call.is_training, call.has_gradients

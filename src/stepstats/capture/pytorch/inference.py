@@ -1,0 +1,216 @@
+"""The steps of a script that has no optimizer: the iterations of its loop around a model."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ..faults import OUR_FOLDER
+from ..identity import MODULE_CALL
+from ..job import Job
+from ..patches import Patches
+from ..tracebacks import unseen
+from . import calls, devices, generation, hooks, internals
+from .calls import Iteration, ModelCall, Relation
+from .window import TorchWindow
+
+# After the window, how many more steps may pass before we stop waiting for a prefill.
+_MAX_STEPS_TO_A_PREFILL = 10_000
+
+
+class Inference:
+    def __init__(self, job: Job) -> None:
+        self.on_first_call: Callable[[], None] | None = None
+        self._job = job
+        self._run = unseen(self._call_in_step)
+        self._is_stopped = self._saw_model = self._awaits_switch = False
+        self._iteration: Iteration | None = None
+        # The call that is running, unless it has no say in where steps begin.
+        self._call: ModelCall | None = None
+        # By the id of a module that takes tokens, its last call.
+        self._last_calls: dict[int, ModelCall] = {}
+        self._caches = generation.Caches()
+        self._decodes = self._has_prefill = self._has_stand_in = False
+        # Each call after the window that only looks like a prefill costs the job a window.
+        self._tries_left = 2
+        self._patches, self._switches = Patches(), Patches()
+        self._watch()
+        job.on_finish(self._on_finish)
+        job.import_contexts["torch._dynamo"] = self._out_of_sight
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._patches.undo()
+        self._switches.undo()
+
+    def _on_finish(self) -> None:
+        if self._job.unit != MODULE_CALL or not self._wants_prefill:
+            self.stop()
+
+    @property
+    def _wants_prefill(self) -> bool:
+        is_in_time = self._job.steps.seen < self._job.plan.skip + _MAX_STEPS_TO_A_PREFILL
+        return self._decodes and not self._has_prefill and is_in_time and self._tries_left > 0
+
+    @contextmanager
+    def _out_of_sight(self) -> Iterator[None]:
+        """Put Module.__call__ back for a while: torch.compile notes it on import."""
+        watching = bool(self._patches)
+        self._patches.undo()
+        try:
+            yield
+        finally:
+            if watching and not self._is_stopped:
+                self._watch()
+
+    def _watch(self) -> None:
+        original, inference, run = torch.nn.Module.__call__, self, self._run
+
+        # PyTorch's own profiler reads the module from this function's `self`.
+        @functools.wraps(original)
+        def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not inference._is_wanted(self):
+                return original(self, *args, **kwargs)
+            # Inner modules, and torch.compile, see PyTorch as it is.
+            with inference._out_of_sight():
+                return run(original, self, args, kwargs)
+
+        self._patches.replace(torch.nn.Module, "__call__", call)
+
+    def _is_wanted(self, module: torch.nn.Module) -> bool:
+        return (
+            bool(self._patches)
+            and hooks.is_the_script(self._job)
+            and not isinstance(module, internals.LOSS)
+            and devices.can_switch_profiler()
+        )
+
+    def _call_in_step(
+        self,
+        original: Callable[..., Any],
+        module: torch.nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        self._call = None
+        try:
+            self._job.guarded(self._before, module, args, kwargs)
+            result = original(module, *args, **kwargs)
+        except BaseException as error:
+            if self._call:
+                self._job.steps.abandon(error)
+            raise
+        if self._call:
+            self._job.guarded(self._after, module, args, kwargs, result)
+        return result
+
+    def _before(
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        if first := self.on_first_call:
+            self.on_first_call = None
+            first()
+            hooks.on_gradient_switch(self._job, self._switches, self._on_gradient_switch)
+        is_model = calls.is_model(module)
+        if (self._saw_model and not is_model) or not self._job.claim(MODULE_CALL):
+            return
+        self._saw_model |= is_model
+        call = ModelCall(module, _caller())
+        call.look_at(args, kwargs)
+        kind = generation.kind_of(call, self._last_calls.get(call.module_id), kwargs)
+        call.decodes = kind == "decode"
+        if call.tokens:
+            self._last_calls[call.module_id] = call
+        self._call, self._awaits_switch = call, False
+        # Before a prefill's window can end, and again for a window that opens now.
+        self._look_at_cache(call.decodes, module, args, kwargs)
+        self._place(call, kind)
+        self._look_at_cache(call.decodes, module, args, kwargs)
+
+    def _after(
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+    ) -> None:
+        assert self._call is not None
+        named = dict.items(result) if issubclass(type(result), dict) else ()
+        values = result if issubclass(type(result), tuple | list) else ()
+        has_cache = self._decodes and bool(self._call.tokens)
+        self._look_at_cache(has_cache, module, [*args, *values], {**kwargs, **dict(named)})
+        self._awaits_switch = not self._call.has_gradients
+        self._job.reach()
+
+    def _place(self, call: ModelCall, kind: str | None) -> None:
+        """Put `call` in the step that is running, or in a new one."""
+        job, step = self._job, self._job.steps.running
+        relation = self._iteration.take(call) if self._iteration and step else Relation.ELSEWHERE
+        if step and self._iteration and call.decodes:
+            earlier = [one for one in self._iteration.calls if one.module_id == call.module_id]
+            if any(one is not call for one in earlier):
+                relation = Relation.NEXT
+                step.kind = "decode" if step.kind == "decode" else "prefill"
+                step.boundary = generation.BOUNDARY
+            self._decodes = True
+        elif step and step.kind == "decode" and call.tokens:
+            relation = Relation.ELSEWHERE
+        if relation is not Relation.WITHIN:
+            self._end(relation)
+            self._begin(call)
+        if step := job.steps.running:
+            step.reached_ns = None
+            if kind:
+                step.kind, step.boundary = kind, generation.BOUNDARY
+            elif call.has_gradients and step.kind == "eval":
+                step.kind = None
+
+    def _end(self, relation: Relation) -> None:
+        job, step = self._job, self._job.steps.running
+        if step is None:
+            return
+        if step.kind == "prefill" and step.is_on_trial:
+            step.kept = self._has_stand_in = True
+        elif step.kind == "prefill":
+            self._has_prefill |= step.kept
+        elif step.is_extra:
+            step.kept, self._tries_left = False, self._tries_left - 1
+        job.end(None if relation is Relation.NEXT else step.reached_ns)
+        if step.is_extra or (step.is_on_trial and step.kept):
+            job.flush()
+        if job.steps.finished and not self._wants_prefill:
+            self.stop()
+
+    def _begin(self, call: ModelCall) -> None:
+        job = self._job
+        if self._is_stopped:
+            return
+        self._iteration = Iteration(call)
+        may_prefill = not call.decodes and not (call.has_gradients and call.is_training)
+        is_early = job.steps.seen < min(job.plan.skip, 2) and not job.plan.until_oom
+        job.begin(
+            TorchWindow,
+            kind=None if call.has_gradients else "eval",
+            boundary=calls.BOUNDARY,
+            is_extra=may_prefill and job.steps.finished,
+            is_on_trial=may_prefill and is_early and bool(call.tokens) and not self._has_stand_in,
+        )
+
+    def _on_gradient_switch(self, is_on: bool) -> None:
+        """What follows the model's last call, up to the end of its no_grad, is part of the step."""
+        if is_on and self._awaits_switch and self._job.on_script_thread():
+            self._awaits_switch = False
+            self._job.reach()
+
+    def _look_at_cache(
+        self, has_one: bool, model: torch.nn.Module, values: Sequence[Any], named: Mapping[str, Any]
+    ) -> None:
+        if has_one and isinstance(window := self._job.steps.watching(), TorchWindow):
+            window.look_at_cache(self._caches.in_call(model, values, named))
+
+
+def _caller() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(OUR_FOLDER):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,20 @@
+"""The process's resident memory, as Linux counts it."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Resident(NamedTuple):
+    now_bytes: int
+    peak_bytes: int
+
+
+def read() -> Resident | None:
+    """None on other systems."""
+    try:
+        status = Path("/proc/self/status").read_bytes()
+    except OSError:
+        return None
+    found = dict(re.findall(rb"^Vm(RSS|HWM):\s*(\d+) kB", status, re.MULTILINE))
+    return Resident(int(found[b"RSS"]) << 10, int(found[b"HWM"]) << 10) if len(found) == 2 else None
