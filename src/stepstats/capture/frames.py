@@ -19,6 +19,7 @@ TraceFunction = Callable[[FrameType, str, Any], Any]
 TRACING_COPIES_VARIABLES = sys.version_info < (3, 11)
 # Its frame, a variable of ours, and the argument of getrefcount.
 _OUR_REFERENCES = 3
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
 
 
 def stack() -> Iterator[FrameType]:
@@ -40,9 +41,9 @@ def variables() -> list[tuple[str, Any]]:
     The outermost function comes first.
     """
     found: list[tuple[str, Any]] = []
-    for frame in reversed(list(stack())):
+    for frame in stack():
         if not frame.f_code.co_filename.startswith(OUR_FOLDER):
-            found += frame.f_locals.items()
+            found[:0] = frame.f_locals.items()
             drop_copy_of_variables(frame)
     return found
 
@@ -74,3 +75,16 @@ def writing_nothing_back(trace: TraceFunction) -> TraceFunction:
             frame.f_locals  # noqa: B018
 
     return trace_and_refresh
+
+
+def untraced(work: Callable[..., object], *args: Any) -> None:
+    """Keep a trace function from slowing our own work. Python 3.10 has no call for that."""
+    if TRACING_COPIES_VARIABLES:
+        work(*args)
+        return
+    thread = ctypes.c_void_p(_thread_state())
+    try:
+        ctypes.pythonapi.PyThreadState_EnterTracing(thread)
+        work(*args)
+    finally:
+        ctypes.pythonapi.PyThreadState_LeaveTracing(thread)

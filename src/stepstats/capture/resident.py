@@ -16,5 +16,5 @@ def read() -> Resident | None:
         status = Path("/proc/self/status").read_bytes()
     except OSError:
         return None
-    found = dict(re.findall(rb"^Vm(RSS|HWM):\s*(\d+) kB", status, re.MULTILINE))
+    found = dict(re.findall(rb"Vm(RSS|HWM):\s*(\d+) kB", status))
     return Resident(int(found[b"RSS"]) << 10, int(found[b"HWM"]) << 10) if len(found) == 2 else None

@@ -88,6 +88,7 @@ class Steps:
             return
         # A step that finished has survived any shortage on its way.
         step.end_ns, step.error = at_ns or time.time_ns(), None
+        step.ended_earlier = at_ns is not None
         window = self.watching()
         self.running, self.seen = None, step.number + 1
         self.extras += step.is_extra

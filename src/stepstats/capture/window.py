@@ -50,6 +50,8 @@ class Step:
     is_on_trial: bool = False
     # While it runs: when it ended, if it turns out that nothing more belongs to it.
     reached_ns: int | None = None
+    # It was found to have ended only some time afterwards.
+    ended_earlier: bool = False
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import frames
 from ..faults import OUR_FOLDER
 from ..identity import MODULE_CALL
 from ..job import Job
@@ -98,14 +99,14 @@ class Inference:
     ) -> Any:
         self._call = None
         try:
-            self._job.guarded(self._before, module, args, kwargs)
+            self._job.guarded(frames.untraced, self._before, module, args, kwargs)
             result = original(module, *args, **kwargs)
         except BaseException as error:
             if self._call:
                 self._job.steps.abandon(error)
             raise
         if self._call:
-            self._job.guarded(self._after, module, args, kwargs, result)
+            self._job.guarded(frames.untraced, self._after, module, args, kwargs, result)
         return result
 
     def _before(
@@ -126,10 +127,12 @@ class Inference:
         if call.tokens:
             self._last_calls[call.module_id] = call
         self._call, self._awaits_switch = call, False
-        # Before a prefill's window can end, and again for a window that opens now.
-        self._look_at_cache(call.decodes, module, args, kwargs)
+        # What the last call left was noted then, unless it was not yet known to be a cache.
+        self._look_at_cache(call.decodes and not self._decodes, module, args, kwargs)
+        window = self._job.steps.watching()
         self._place(call, kind)
-        self._look_at_cache(call.decodes, module, args, kwargs)
+        is_new = self._job.steps.watching() is not window
+        self._look_at_cache(call.decodes and is_new, module, args, kwargs)
 
     def _after(
         self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any

@@ -40,8 +40,6 @@ _LARGE_LEAD_IN = 20_000
 # their room. If a step adds this much to the process, windows become one step long.
 _SWELLING_BYTES = 128 * 2**20
 
-_PROMPT_NS = 200_000
-
 _SHORTAGE = re.compile(r"can't allocate memory|not enough memory|out of memory|bad_alloc")
 _TOO_LONG = "it ran too much Python or too many modules to hold all its events in memory"
 _MADE_WAY = "another PyTorch profiler started during it, and only one can run"
@@ -129,8 +127,7 @@ class TorchWindow(Window, Listener):
             return
         if not self._tracer.is_in_charge:
             self._untraced_steps.append(step.number)
-        # Otherwise the step ended earlier, and the counters have moved on.
-        if time.time_ns() - (step.end_ns or 0) < _PROMPT_NS:
+        if not step.ended_earlier:
             self._counters[step.number][1:] = [self._read_counters()]
         if not self._tracer.saw_update and not self.context.one_step:
             self._census.look_at_gradients()
