@@ -45,6 +45,7 @@ class Peak(TypedDict):
     baseline_bytes: int | None
     peak_op: Place | None
     inferred: list[str]
+    counter_doubt: str | None
     by_category: list[Group]
     largest_holders: list[Holder]
     # True for one allocator: the accelerator's with the highest peak, or else the host's.

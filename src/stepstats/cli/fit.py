@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Rank, Step, deliver
+from stepstats.cli.common import AsJson, Kind, Rank, Step, deliver
 from stepstats.errors import StepstatsError
 
 _MEMORY = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?)b|b)?", re.IGNORECASE | re.ASCII)
@@ -27,12 +27,13 @@ def fit(
     ] = None,
     step: Step = None,
     rank: Rank = None,
+    kind: Kind = None,
     as_json: AsJson = False,
 ) -> None:
     """Predict the memory peak at another batch size, and the largest that fits."""
     memory_bytes = None if memory is None else _bytes(memory)
     traces = {
-        size: stepstats.load(path, step=step, rank=rank)
+        size: stepstats.load(path, step=step, rank=rank, kind=kind)
         for size, path in _paths(recordings).items()
     }
     deliver(stepstats.fit(traces, at=at, memory_bytes=memory_bytes), "fit", as_json)

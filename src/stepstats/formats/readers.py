@@ -52,8 +52,9 @@ READERS: list[Reader] = [
     import_module("stepstats.formats.xspace.read"),
     import_module("stepstats.formats.snapshot"),
     import_module("stepstats.formats.runmetadata.read"),
-    import_module("stepstats.formats.kineto.read"),
+    # Before Kineto, whose old files have the category Kernel too.
     import_module("stepstats.formats.onnx.read"),
+    import_module("stepstats.formats.kineto.read"),
     import_module("stepstats.formats.timeline"),
 ]
 

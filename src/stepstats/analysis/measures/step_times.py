@@ -118,6 +118,21 @@ class StepTimes:
         return _covered_ns(self.observed)
 
     @cached_property
+    def timed(self) -> pl.DataFrame:
+        """The periods that `step_ns` is the median of, with each step's `kind`."""
+        return self._worked.filter("is_timed")
+
+    @cached_property
+    def _worked(self) -> pl.DataFrame:
+        steps = self.queued.join(self._trace.steps.select(*STEP_KEY, step_kind), on=STEP_KEY)
+        # A profiler that is stopped just after a step marks one more, in which nothing is run.
+        if steps["did_work"].any():
+            steps = steps.filter("did_work")
+        # A first step can only be timed by its own length, so it counts only if all steps must.
+        is_timed = _previous_end.is_not_null() | _previous_end.is_null().all().over("kind", "rank")
+        return steps.with_columns(*_period(_previous_end), is_timed=is_timed)
+
+    @cached_property
     def kinds(self) -> list[StepKind]:
         """The kind that takes most of the time comes first. Compiling is never that, unless alone.
 
@@ -125,16 +140,9 @@ class StepTimes:
         """
         if self.ran.is_empty():
             return []
-        steps = self.queued.join(self._trace.steps.select(*STEP_KEY, step_kind), on=STEP_KEY)
-        # A profiler that is stopped just after a step marks one more, in which nothing is run.
-        if steps["did_work"].any():
-            steps = steps.filter("did_work")
-        # A first step can only be timed by its own length, so it counts only if all steps must.
-        is_timed = _previous_end.is_not_null() | _previous_end.is_null().all()
         kinds = (
-            steps.with_columns(_period(_previous_end))
-            .group_by("kind", "rank")
-            .agg("step", step_ns=length_ns.filter(is_timed).median())
+            self._worked.group_by("kind", "rank")
+            .agg("step", step_ns=length_ns.filter(pl.col("is_timed")).median())
             .group_by("kind")
             .agg(
                 count=pl.col("step").explode(empty_as_null=False).n_unique(),
