@@ -235,19 +235,30 @@ def test_tracing_is_outside_the_step():
     assert sorted(trace.ops["op"]) == ["Mul", "ReadVariableOp"]
 
 
-def test_xla_runs_once_and_says_what_is_missing():
+def test_xla_runs_once_and_its_ops_join_its_program():
     count = tf.Variable(0.0)
-    step = tf.function(lambda x: tf.tanh(x @ x) + count.assign_add(1), jit_compile=True)
+
+    @tf.function(jit_compile=True)
+    def step(x):
+        with tf.name_scope("block"):
+            return tf.tanh(x @ x) @ x + count.assign_add(1)
+
     _, first = record(step, tf.eye(128))
     _, trace = record(step, tf.eye(128))
     assert count.numpy() == 2
     assert any("XLA compiled" in warning for warning in first.warnings)
-    (warning,) = trace.warnings
-    assert "jit_compile=False" in warning
+    assert first.steps["kind"].item() == "compile"
+    assert trace.warnings == ()
     assert trace.ops.filter(pl.col("parent").is_null())["op"].to_list() == ["XlaLaunch"]
-    assert len(trace.ops) > 1
-    assert trace.ops["flops"].is_null().all()
-    assert not trace.allocators["baseline_known"].any()
+    products = trace.ops.drop_nulls("flops")
+    assert products["flops", "module", "phase"].rows() == [(2 * 128**3, "block", "forward")] * 2
+    assert products["line"].str.contains("test_function_recorder.py:").all()
+    # The argument, the result, and at least one matrix between the two products.
+    (allocator,) = stepstats.memory(trace)["allocators"]
+    assert 3 <= allocator["peak_bytes"] / (4 * 128**2) < 4.1
+    # Another shape has a program of its own, under the same name.
+    _, smaller = record(step, tf.eye(32))
+    assert smaller.ops["flops"].sum() == 2 * 2 * 32**3
 
 
 def test_shapes_that_depend_on_values_are_not_guessed():
@@ -395,7 +406,10 @@ def test_the_allocators_peak_is_read_but_never_reset(counted):
     users_peak = int(printed.split()[-1])
     assert users_peak >= 24 << 20
     peaks = stepstats.load(folder / "peaks").allocators.sort("step")["counter_peak_bytes"]
-    assert peaks.to_list() == [users_peak, None]
+    assert peaks[0] == users_peak
+    # The second step sets no record, so its own events give its peak: the weight, 1 MiB in and 2
+    # out, in blocks that the allocator may round up to twice that.
+    assert (4 + 1 + 2) << 20 <= peaks[1] <= (4 + 2 * (1 + 2)) << 20
 
 
 def test_out_of_memory(counted):

@@ -6,14 +6,17 @@ from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import Ranked, ranked
 from stepstats.analysis.measures import idle, op_costs
 from stepstats.analysis.measures.idle import DEVICE_KEY
+from stepstats.analysis.measures.step_times import StepTimes
 from stepstats.trace import intervals, units
-from stepstats.trace.model import Trace
+from stepstats.trace.model import Trace, with_steps
 from stepstats.trace.schema import HOST_WORK_KINDS, STEP_KEY, end_ns, is_device_work, is_host
 
 # The least share of the step, and the least time per step, that are worth a finding.
 MIN_INPUT = (0.10, 5_000_000)
 MIN_LAUNCHES = (0.20, 1_000_000)
 MIN_SYNCS = (0.05, 1_000_000)
+# A step waits as usual if it waits for this share of the median, and this many make a pattern.
+USUAL_WAIT, MIN_WAITING_STEPS = 0.5, 3
 # In a longer gap the host was doing something other than launching.
 MAX_LAUNCH_GAP_NS = 500_000
 MIN_LAUNCH_GAPS = 20
@@ -24,7 +27,7 @@ def for_input(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | No
     ops = trace.ops
     if not (ops["phase"] == "data").any():
         return None
-    columns = ["id", "kind", "phase", *DEVICE_KEY, "start_ns", end_ns, "duration_ns"]
+    columns = ["id", "kind", "phase", "step", *DEVICE_KEY, "start_ns", end_ns, "duration_ns"]
     loading = ops.lazy().filter(is_host, phase="data").select(columns).collect()
     if op_costs.on_accelerator(trace):
         waits = gaps.filter(cause="data_loader")
@@ -32,10 +35,12 @@ def for_input(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | No
         return None
     else:
         # Loading that runs beside other work delays nothing, so only the rest is a wait.
-        other = pl.col("kind").is_in(HOST_WORK_KINDS) & pl.col("phase").ne_missing("data")
         waits = intervals.merged(loading, ["rank"])
-        hidden_ns = intervals.overlap_ns(waits, ops.select(columns).filter(other), ["rank"])
+        hidden_ns = intervals.overlap_ns(waits, _model_work(ops).select(columns), ["rank"])
         waits = waits.with_columns(idle_ns=intervals.length_ns - hidden_ns)
+        if len(later := _after_the_store_ran_out(trace, waits)) < len(trace.steps):
+            trace, waits = with_steps(trace, later), waits.join(later, on=STEP_KEY, how="semi")
+            observed_ns = StepTimes(trace).observed_ns
     if not (worst := _worst(trace, waits, observed_ns, MIN_INPUT)):
         return None
     own = loading.filter(rank=worst["rank"])
@@ -49,6 +54,30 @@ def for_input(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | No
         line=longest["line"],
         saving_ns=worst["idle_ns"],
     )
+
+
+def _model_work(ops: pl.DataFrame) -> pl.DataFrame:
+    """Not a loader's own threads, whose phase is "other", nor a call that has the wait in it."""
+    loads = ops.select(count=(pl.col("phase") == "data").cast(pl.Int64).fill_null(0))
+    has_loading = intervals.subtree_sums(ops["parent"], loads)["count"] > 0
+    is_other = pl.col("phase").eq_missing("other")
+    return ops.filter(pl.col("kind").is_in(HOST_WORK_KINDS), ~has_loading, ~is_other)
+
+
+def _after_the_store_ran_out(trace: Trace, waits: pl.DataFrame) -> pl.DataFrame:
+    """A prefetcher gets ahead during warm-up, so the first steps may not wait as all later ones do.
+
+    Returns the rows of `steps` without those, or all of them if the waits have another pattern.
+    """
+    by_step = waits.group_by(STEP_KEY).agg(pl.col("idle_ns").sum())
+    steps = trace.steps.join(by_step, on=STEP_KEY, how="left").sort(STEP_KEY)
+    idle_ns = pl.col("idle_ns").fill_null(0)
+    is_usual = idle_ns >= USUAL_WAIT * idle_ns.median()
+    steps = steps.with_columns(
+        is_late=is_usual.cum_max().over("rank"), is_usual=is_usual.over("rank")
+    )
+    later = steps.filter("is_late")
+    return later if later["is_usual"].all() and len(later) >= MIN_WAITING_STEPS else steps
 
 
 def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:

@@ -33,7 +33,7 @@ class Called(NamedTuple):
 class Calls:
     """Watches the thread that starts it. It changes nothing that it sees, and keeps no tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_failures: bool) -> None:
         self.dispatches: list[Dispatch] = []
         # By position in `dispatches`.
         self.functions: dict[int, Called] = {}
@@ -42,23 +42,26 @@ class Calls:
         self.fault: str | None = None
         self._thread = threading.get_ident()
         self._patches = Patches()
+        self._only_failures = only_failures
 
-    def start(self, *, eager_ops: bool, only_failures: bool) -> None:
-        def around(function: Any, arguments: Sequence[Any], call: Callable[[], Any]) -> Any:
-            start_ns, outputs = time.time_ns(), None
-            try:
-                outputs = call()
-                return outputs
-            finally:
-                if outputs is None or not only_failures:
-                    self._safely(self._on_function, function, arguments, outputs or (), start_ns)
+    def around(self, function: Any, arguments: Sequence[Any], call: Callable[[], Any]) -> Any:
+        start_ns, outputs = time.time_ns(), None
+        try:
+            outputs = call()
+            return outputs
+        finally:
+            if outputs is None or not self._only_failures:
+                self._safely(self._on_function, function, arguments, outputs or (), start_ns)
+
+    def start(self, *, eager_ops: bool) -> None:
+        """From now on see every call, and not only those that are passed to `around`."""
 
         def on_op(
             op: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
         ) -> None:
             self._safely(self._on_op, op, inputs, attrs, outputs, graph)
 
-        internals.watch_functions(self._patches, around)
+        internals.watch_functions(self._patches, self.around)
         if eager_ops:
             internals.watch_eager_ops(self._patches, on_op)
 

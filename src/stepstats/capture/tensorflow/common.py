@@ -26,6 +26,12 @@ def accelerators(device_names: Iterable[str]) -> list[dict[str, Any]]:
     return [{"device": name} for name in sorted({match[1] for match in found if match})]
 
 
+def wait() -> None:
+    """A call returns once its work is queued on an accelerator. On a CPU it is done by then."""
+    if accelerators(device.name for device in tf.config.list_logical_devices()):
+        tf.test.experimental.sync_devices()
+
+
 def drop_values(graph: Any) -> None:
     """Leave a GraphDef its wiring alone, for a user who asked to record no graphs."""
     graph.ClearField("library")

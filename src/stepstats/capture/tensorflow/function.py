@@ -12,10 +12,11 @@ from typing import Any
 import tensorflow as tf
 
 from ..faults import CaptureError, attempt
+from ..patches import Patches
 from ..window import Call, Context, Step, Window
 from . import common, internals
 from .calls import Called, Calls
-from .observed import MARK, PROFILE_FILE, Dispatch, FunctionStep, Graph
+from .observed import MARK, PROFILE_FILE, Dispatch, FunctionStep, Graph, Variable
 from .optimised import Optimised, optimised
 
 # A function whose shapes keep changing must not fill the memory with graphs.
@@ -24,9 +25,11 @@ _MOST_CACHED_GRAPHS = 16
 
 @dataclass
 class _Watched:
-    is_eager: bool
-    model: "weakref.ref[Any] | None"
-    calls: Calls = field(default_factory=Calls)
+    calls: Calls
+    # A step is a whole turn of the script's loop, or a call with eager ops, or else a traced call.
+    is_turn: bool = False
+    is_eager: bool = False
+    model: "weakref.ref[Any] | None" = None
     # By device, the allocator's peak before the step, and after it if it rose.
     earlier_peak_bytes: dict[str, int] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
@@ -34,7 +37,7 @@ class _Watched:
 
 
 class FunctionWindow(Window):
-    """Kept steps share one profile. Warm-up has none, and notes only a call that fails."""
+    """Kept steps share one profile with their lead-in. Warm-up notes only a call that fails."""
 
     BUILDER = "function"
 
@@ -42,9 +45,10 @@ class FunctionWindow(Window):
         super().__init__(context)
         # By step number.
         self._watched: dict[int, _Watched] = {}
-        self._calls: Calls | None = None
+        self._running: _Watched | None = None
         self._profile_folder: tempfile.TemporaryDirectory[str] | None = None
-        self._is_profiling = False
+        self._profiler: Any = None
+        self._patches = Patches()
         self._profile: bytes | None = None
 
     def open(self, step: Step, call: Call | None) -> None:
@@ -53,22 +57,30 @@ class FunctionWindow(Window):
         if not self.context.cache.get("tensorflow checked"):
             internals.check_functions_can_be_watched()
             self.context.cache["tensorflow checked"] = True
-        if step.kept:
-            self._profile_folder = tempfile.TemporaryDirectory()
-            tf.profiler.experimental.start(self._profile_folder.name)
-            self._is_profiling = True
+        # A prefetcher gets ahead while the profiler starts, and falls back during the lead-in.
+        if step.kept or (not self.context.one_step and self.plan.keeps(step.number + 1)):
+            folder = self._profile_folder = tempfile.TemporaryDirectory()
+            self._profiler = internals.start_profiler(folder.name, self._patches, self._give_way)
             with tf.profiler.experimental.Trace(MARK):
                 pass
 
     def begin(self, step: Step, call: Call | None) -> None:
-        assert call is not None
         self._stop_watching()  # The step before may have raised.
-        model = getattr(call.target, "__self__", None)
-        watched = _Watched(_is_eager(call.target), None if model is None else weakref.ref(model))
+        watched = _Watched(Calls(only_failures=not step.kept), is_turn=call is None)
         if step.kept:
             watched.earlier_peak_bytes = _peak_bytes()
-        self._watched[step.number], self._calls = watched, watched.calls
-        self._calls.start(eager_ops=watched.is_eager and step.kept, only_failures=not step.kept)
+        self._watched[step.number] = self._running = watched
+        if call is not None:
+            model = getattr(call.target, "__self__", None)
+            watched.model = None if model is None else weakref.ref(model)
+            watched.is_eager = _is_eager(call.target)
+            watched.calls.start(eager_ops=watched.is_eager and step.kept)
+
+    def run(self, call: Call) -> Any:
+        """In a turn, each call's arguments are a traced function and its flat inputs."""
+        if self._running and self._running.is_turn:
+            return self._running.calls.around(call.args[0], call.args[1:], call)
+        return call()
 
     def end(self, step: Step) -> None:
         self._stop_watching()
@@ -87,17 +99,22 @@ class FunctionWindow(Window):
     def is_out_of_memory(self, error: BaseException) -> bool:
         return common.is_out_of_memory(error)
 
+    def should_end(self) -> bool:
+        return self._profiler is None
+
     def is_on_host(self) -> bool:
         return not self.devices()
 
     def close(self) -> None:
         self._stop_watching()
+        self._patches.undo()
         if (folder := self._profile_folder) is None:
             return
-        if self._is_profiling:
+        if (profiler := self._profiler) is not None:
+            attempt(common.wait, "the last kernels may be missing", self.warnings.append)
             time.sleep(0.001)  # The executor's threads end their events just after a call returns.
-            self._is_profiling = False
-            tf.profiler.experimental.stop()
+            self._profiler = None
+            profiler.export_to_tb()
         for file in Path(folder.name).rglob("*.xplane.pb"):
             self._profile = file.read_bytes()
         folder.cleanup()
@@ -116,14 +133,19 @@ class FunctionWindow(Window):
         calls = [call for each in self._watched.values() for call in each.calls.dispatches]
         return common.accelerators({v.device for call in calls for v in call.inputs + call.outputs})
 
+    def _give_way(self) -> None:
+        number = self.steps[-1].number
+        self.context.warn(f"step {number} is not recorded: the job's own profiler is running")
+        self.context.flush()
+
     def _stop_watching(self) -> None:
-        if self._calls:
-            self._calls.stop()
+        if self._running:
+            self._running.calls.stop()
 
     def _describe(self, watched: _Watched, graphs: "_Graphs") -> FunctionStep:
         calls = watched.calls
         # Under a traced function, any earlier call gave new variables their first values.
-        first = 0 if watched.is_eager else max(len(calls.dispatches) - 1, 0)
+        first = 0 if watched.is_eager or watched.is_turn else max(len(calls.dispatches) - 1, 0)
         dispatches, functions = [], []
         for position, dispatch in enumerate(calls.dispatches[first:], first):
             if called := calls.functions.get(position):
@@ -131,13 +153,29 @@ class FunctionWindow(Window):
                 dispatch = dispatch._replace(graph=graphs.position_of(dispatch, called))
             dispatches.append(dispatch)
         model = watched.model() if watched.model else None
-        names: dict[int, str] = {}
+        variables: list[Variable] = []
         attempt(
-            lambda: names.update(internals.variable_names(model, functions)),
+            lambda: variables.extend(self._variables(model, functions)),
             "variables have no names, and all count as parameters",
             self.warnings.append,
         )
-        return FunctionStep(dispatches, names, watched.peak_bytes, calls.traced, watched.error_text)
+        return FunctionStep(
+            dispatches,
+            watched.is_turn,
+            variables,
+            watched.peak_bytes,
+            calls.traced,
+            watched.error_text,
+        )
+
+    def _variables(self, model: Any, functions: list[Any]) -> list[Variable]:
+        """A step that only evaluates still holds the state of the optimizer."""
+        alive = self.context.cache.setdefault("tensorflow variables", weakref.WeakValueDictionary())
+        alive.update({id(variable): variable for variable in internals.variables(model, functions)})
+        return [
+            Variable(each.name.partition(":")[0], internals.value_of(each), bool(each.trainable))
+            for each in alive.values()
+        ]
 
 
 class _Graphs:
@@ -150,19 +188,19 @@ class _Graphs:
         self._cache: dict[Any, Optimised] = window.context.cache.setdefault("tensorflow graphs", {})
 
     def position_of(self, dispatch: Dispatch, called: Called) -> int | None:
-        if dispatch.is_compiled:
-            return None
         key = (dispatch.name, *((value.shape, value.device) for value in dispatch.inputs))
         if key not in self._positions:
             self._positions[key] = None
             consequence = "a function's ops have times, but no edges, shapes, FLOPs or memory"
             find = partial(self._find, key, dispatch, called)
             if attempt(find, consequence, self._window.warnings.append):
-                graph, file = self._cache[key], f"graphs-{len(self.written)}.pb"
-                (self._folder / file).write_bytes(graph.payload)
+                graph, file = self._cache[key], None
+                if graph.payload is not None:
+                    file = f"graphs-{len(self.written)}.pb"
+                    (self._folder / file).write_bytes(graph.payload)
                 self._window.warnings += graph.warnings
                 self._positions[key] = len(self.written)
-                self.written.append(Graph(file, graph.outputs, graph.lines))
+                self.written.append(Graph(file, graph.outputs, graph.lines, graph.metrics))
         return self._positions[key]
 
     def _find(self, key: Any, dispatch: Dispatch, called: Called) -> None:

@@ -3,11 +3,12 @@
 Each is imported where it is used, so that a version which lacks one loses only that feature.
 """
 
+import re
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -17,6 +18,28 @@ from .observed import Line, Value
 
 # Is given a function, its arguments, and the real call, which it must make.
 Around = Callable[[Any, Sequence[Any], Callable[[], Any]], Any]
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+T = TypeVar("T")
+
+_GRADIENT = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
+
+
+class Effects(NamedTuple):
+    """What a traced function does to the model."""
+
+    name: str
+    differentiates: bool
+    # The handles of the trainable variables that it writes.
+    updated_ids: frozenset[int]
+
+
+def why_functions_cannot_be_watched() -> str | None:
+    """It runs no op, so the job can still configure its devices afterwards."""
+    try:
+        assert callable(_function_class().call_flat)
+    except (ImportError, AttributeError) as error:
+        return _cannot_show_calls(error)
+    return None
 
 
 def check_functions_can_be_watched() -> None:
@@ -25,21 +48,87 @@ def check_functions_can_be_watched() -> None:
         value_of(tf.constant(0))
         scope_name(), _context().is_async()
     except (ImportError, AttributeError) as error:
-        message = f"TensorFlow {tf.__version__} cannot show the calls of a function ({error})"
-        raise CaptureError(message) from error
+        raise CaptureError(_cannot_show_calls(error)) from error
+
+
+def _cannot_show_calls(error: Exception) -> str:
+    return f"TensorFlow {tf.__version__} cannot show the calls of a function ({error})"
 
 
 def is_eager_and_synchronous() -> bool:
     return bool(tf.executing_eagerly() and not _context().is_async())
 
 
-def watch_functions(patches: Patches, around: Around) -> None:
+def watch_functions(patches: Patches, around: Around, wrap: Wrap = lambda hook: hook) -> None:
     call_flat = _function_class().call_flat
 
     def watched(function: Any, *arguments: Any) -> Any:
         return around(function, arguments, lambda: call_flat(function, *arguments))
 
-    patches.replace(_function_class(), "call_flat", watched)
+    patches.replace(_function_class(), "call_flat", wrap(watched))
+
+
+def watch_eager_gradients(
+    patches: Patches, around: Callable[[Callable[[], Any]], Any], wrap: Wrap
+) -> None:
+    from tensorflow.python.eager import imperative_grad
+
+    original = imperative_grad.imperative_grad
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly():
+            return original(*args, **kwargs)
+        return around(lambda: original(*args, **kwargs))
+
+    patches.replace(imperative_grad, "imperative_grad", wrap(watched))
+
+
+def is_under_tape() -> bool:
+    from tensorflow.python.eager import record
+
+    return bool(record.could_possibly_record())
+
+
+def effects(function: Any, arguments: Sequence[Any]) -> Effects:
+    from tensorflow.python.framework import auto_control_deps_utils as resources
+
+    read_only = set(resources.get_read_only_resource_input_indices_graph(function.graph))
+    written = {
+        argument._id
+        for position, argument in enumerate(arguments)
+        if argument.dtype == tf.resource and position not in read_only
+    }
+    weights = (v for v in variables(None, [function]) if v.trainable and v.dtype.is_floating)
+    updated = frozenset(written.intersection(weight.handle._id for weight in weights))
+    return Effects(function.graph.name, _differentiates(function), updated)
+
+
+def _differentiates(function: Any) -> bool:
+    names = (op.name for op in function.graph.get_operations())
+    return any(map(_GRADIENT.search, names)) or any(map(_differentiates, function.children))
+
+
+def start_profiler(folder: str, patches: Patches, give_way: Callable[[], None]) -> Any:
+    """A session, which `export_to_tb` stops and saves.
+
+    A process can have only one. So `give_way` is called before the job starts its own, and this
+    one is not the session that the job's `stop` would end.
+    """
+    from tensorflow.python.profiler import profiler_v2
+
+    if profiler_v2._profiler is not None:
+        raise CaptureError("the job's own profiler is running")
+    library = profiler_v2._pywrap_profiler
+    session_class = library.ProfilerSession
+    session = session_class()
+    session.start(folder, {})
+
+    def new_session() -> Any:
+        give_way()
+        return session_class()
+
+    patches.replace(library, "ProfilerSession", new_session)
+    return session
 
 
 def watch_eager_ops(patches: Patches, on_op: Callable[..., None]) -> None:
@@ -108,26 +197,26 @@ def function_graphs(function: Any, arguments: list[Any]) -> Any:
         runtime.disable_graph_collection()
 
 
-def traced_lines(function: str, choose: Callable[[Any], Line | None]) -> dict[str, Line | None]:
+def traced_stacks(function: str, choose: Callable[[list[Line]], T]) -> dict[str, T]:
     """By node name, what `choose` takes from the stack that made the node, innermost first."""
     if not _context().has_function(function):
         return {}
     info = _context().get_graph_debug_info(function)
-    lines = {}
+    chosen = {}
     for key, trace in info.traces_by_id.items():
         frames = (info.frames_by_id[frame] for frame in reversed(trace.frame_id))
-        lines[key] = choose((info.files[frame.file_index], frame.line) for frame in frames)
-    return {name.partition("@")[0]: lines[key] for name, key in info.name_to_trace_id.items()}
+        chosen[key] = choose([(info.files[frame.file_index], frame.line) for frame in frames])
+    return {name.partition("@")[0]: chosen[key] for name, key in info.name_to_trace_id.items()}
 
 
-def variable_names(model: Any, functions: Sequence[Any]) -> dict[int, str]:
-    """By the id of each variable's handle."""
+def variables(model: Any, functions: Sequence[Any]) -> list[Any]:
+    """Those that the functions use or the model owns. A distributed one gives each of its parts."""
     # A graph's public list raises if one of them has gone, though its handle still works.
-    variables = [reference() for each in functions for reference in each.graph._weak_variables]
+    found = [reference() for each in functions for reference in each.graph._weak_variables]
     for owner in (model, getattr(model, "optimizer", None), *getattr(model, "metrics", ())):
-        variables += [getattr(v, "value", v) for v in getattr(owner, "variables", ())]
-    handles = ((getattr(v, "_handle", None), v) for v in variables)
-    return {handle._id: v.name.partition(":")[0] for handle, v in handles if handle is not None}
+        found += [getattr(v, "_value", v) for v in getattr(owner, "variables", ())]
+    parts = (part for v in found for part in getattr(v, "_values", [v]))
+    return [part for part in parts if getattr(part, "_handle", None) is not None]
 
 
 def _context() -> Any:

@@ -40,7 +40,7 @@ class Dispatch(NamedTuple):
     end_ns: int
     inputs: list[Value]
     outputs: list[Value]
-    # For a function. One that XLA compiles has no `graph`, which is a position in `graphs`.
+    # For a function. `graph` is a position in `graphs`.
     is_function: bool = False
     is_compiled: bool = False
     graph: int | None = None
@@ -51,17 +51,30 @@ class Dispatch(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """A function as it ran. The file has TensorFlow's FunctionGraphs; the rest is by node name."""
+    """A function as it ran. The file has TensorFlow's FunctionGraphs; the rest is by node name.
 
-    file: str
+    One that XLA compiles has no file and no outputs, since the profile holds its program.
+    """
+
+    file: str | None
     outputs: dict[str, list[Output]]
     lines: dict[str, Line | None]
+    # The nodes that Keras's metrics made, which have no scope of their own.
+    metrics: list[str]
+
+
+class Variable(NamedTuple):
+    name: str
+    value: Value
+    trainable: bool
 
 
 class FunctionStep(NamedTuple):
     dispatches: list[Dispatch]
-    # By the id of each variable's handle.
-    variable_names: dict[int, str]
+    # Whether the step is a whole turn of the script's loop, and not one call.
+    is_turn: bool
+    # Those of the step's functions, and of any function that was recorded before.
+    variables: list[Variable]
     # By device, where the allocator's own peak is known to be this step's.
     peak_bytes: dict[str, int]
     # Whether a function was traced between eager ops.

@@ -1,5 +1,7 @@
 """The graph that TensorFlow runs for a call of a function, with its shapes and source lines."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -14,28 +16,59 @@ from .observed import Dispatch, Line, Output, Value
 class Optimised(NamedTuple):
     """`payload` is TensorFlow's own FunctionGraphs. The dictionaries are by node name."""
 
-    payload: bytes
+    payload: bytes | None
     outputs: dict[str, list[Output]]
     lines: dict[str, Line | None]
+    metrics: list[str]
     warnings: list[str]
 
 
+class _Origin(NamedTuple):
+    line: Line | None = None
+    is_metric: bool = False
+
+
 def optimised(dispatch: Dispatch, called: Called, plan: Plan) -> Optimised:
+    if dispatch.is_compiled:
+        return _with_origins(None, {}, lambda: internals.traced_stacks(dispatch.name, _origin))
     arguments = [
         _stand_in(value, called.handles[position]() if value.is_handle else None)
         for position, value in enumerate(dispatch.inputs)
     ]
     graphs = internals.function_graphs(called.function, arguments)
     graph = graphs.post_optimization_graph
+    _rename_repeats(graph)
     outputs = _outputs(graph, dispatch.inputs)
-    lines: dict[str, Line | None] = {}
-    warnings: list[str] = []
-    consequence = "the function's ops have no source lines"
-    attempt(lambda: lines.update(_lines(graph, dispatch.name)), consequence, warnings.append)
     if not plan.record_partition_graphs:
         graphs = type(graphs)(post_optimization_graph=graph)
         common.drop_values(graphs.post_optimization_graph)
-    return Optimised(graphs.SerializeToString(), outputs, lines, warnings)
+    payload = graphs.SerializeToString()
+    return _with_origins(payload, outputs, lambda: _origins(graph, dispatch.name))
+
+
+def _with_origins(
+    payload: bytes | None,
+    outputs: dict[str, list[Output]],
+    find: Callable[[], dict[str, _Origin]],
+) -> Optimised:
+    origins: dict[str, _Origin] = {}
+    warnings: list[str] = []
+    consequence = "the function's ops have no source lines"
+    attempt(lambda: origins.update(find()), consequence, warnings.append)
+    lines = {name: origin.line for name, origin in origins.items()}
+    metrics = [name for name, origin in origins.items() if origin.is_metric]
+    return Optimised(payload, outputs, lines, metrics, warnings)
+
+
+def _rename_repeats(graph: Any) -> None:
+    """Inlining can leave two nodes with one name. No control edge can then say which it means."""
+    counts = Counter(node.name for node in graph.node)
+    repeated = {name for name, count in counts.items() if count > 1}
+    for node in reversed(graph.node) if repeated else ():
+        node.input[:] = [name for name in node.input if name[0] != "^" or name[1:] not in repeated]
+        if counts[name := node.name] > 1:
+            counts[name] -= 1
+            node.name = f"{name}_repeat_{counts[name]}"
 
 
 def _stand_in(value: Value, handle: Any) -> Any:
@@ -95,15 +128,19 @@ def _outputs(graph: Any, inputs: list[Value]) -> dict[str, list[Output]]:
             loops.pop(end).input[1] = end
 
 
-def _lines(graph: Any, function: str) -> dict[str, Line | None]:
-    by_function: dict[str, dict[str, Line | None]] = {}
-    lines = {}
+def _origins(graph: Any, function: str) -> dict[str, _Origin]:
+    by_function: dict[str, dict[str, _Origin]] = {}
+    origins = {}
     for node in graph.node:
         # A node of an inlined function remembers where it came from.
-        origin = node.experimental_debug_info
-        home = origin.original_func_names[0] if origin.original_func_names else function
-        name = origin.original_node_names[0] if origin.original_node_names else node.name
+        info = node.experimental_debug_info
+        home = info.original_func_names[0] if info.original_func_names else function
+        name = info.original_node_names[0] if info.original_node_names else node.name
         if home not in by_function:
-            by_function[home] = internals.traced_lines(home, users_line)
-        lines[node.name] = by_function[home].get(name)
-    return lines
+            by_function[home] = internals.traced_stacks(home, _origin)
+        origins[node.name] = by_function[home].get(name, _Origin())
+    return origins
+
+
+def _origin(stack: list[Line]) -> _Origin:
+    return _Origin(users_line(stack), any("keras/src/metrics/" in file for file, _ in stack))

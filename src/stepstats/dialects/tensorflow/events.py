@@ -23,7 +23,13 @@ DRIVER_CALL = "^(cu(da)?[A-Z]|hip[A-Z]|Mem(cpy|set))"
 # The launch of a whole program on a TPU.
 ENQUEUE_PROGRAM = "DoEnqueueProgram"
 # The threads on which tf.data works ahead of the step.
-PIPELINE_THREAD = "^tf_data_(iterator_resource|private)"
+PIPELINE_THREAD = "^tf_data_(?:iterator_resource|private|parallel|prefetch|map_and_batch)"
+# A call of one of tf.data's functions, such as that of a `map`.
+PIPELINE_CALL = "InstantiatedCapturedFunction::Run"
+# A request to a stage of tf.data that works ahead.
+PREFETCHER = r"^Iterator::(.*::)?Prefetch$"
+# A stretch in which a thread works on one run of a function.
+EXECUTOR_TURN = "ExecutorState::Process"
 # The op that hands the step its next batch.
 NEXT_BATCH = "IteratorGetNext"
 # Events that show XLA's compiler at work.

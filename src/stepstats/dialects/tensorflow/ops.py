@@ -20,6 +20,8 @@ PASSES_ON = re.compile(
     r"|EnsureShape|Bitcast|Cast|ShapeN?|Size|Rank"
 )
 READ_ONLY_SHAPES = ("Shape", "ShapeN", "Size", "Rank")
+# The name of a node that adds up a value's gradients. The graph's optimiser may change its type.
+SUM_OF_GRADIENTS = re.compile(r"(.*[/_])?AddN(_\d+)?")
 # The two ends of an edge between devices, and a tensor's arrival from another task.
 SENDS, RECEIVES, TRANSFER = ("_Send", "_HostSend"), ("_Recv", "_HostRecv"), "RecvTensor"
 # It runs a whole function that XLA compiled.

@@ -1,17 +1,24 @@
 """Modules and phases from graph node names, such as 'gradients/conv1/Conv2D_grad/Mul'."""
 
+from collections.abc import Iterable
+
 import polars as pl
 
 from stepstats.dialects import collectives
 
 _OPTIMIZERS = (
-    r"(?i:adam(w|ax)?|nadam|sgd|momentum|rms_?prop|ada(grad|delta|factor)|ftrl|lion|lamb"
-    r"|gradient_?descent|optimizer)(_\d+)?"
+    r"(?i:(schedule_free_)?adam(_?w|ax)?|nadam|sgd|momentum|rms_?prop|ada(grad|delta|factor)|ftrl|lion|lamb"
+    r"|muon|gradient_?descent|(loss_scale_)?optimizer)(_\d+)?"
 )
 _BACKWARD = r"(gradients|gradient_tape)(_\d+)?"
-# Scopes that the runtime adds around the user's own.
+# Names that we give a node: in the optimizer's phase and no module, and in the module "metrics".
+UPDATE, METRIC = "optimizer", "metrics/op"
+# Scopes that the runtime adds around the user's own. The nodes of a loop's or a branch's body
+# repeat the scope of the loop, after a prefix such as "while/body/_1/".
 _WRAPPERS = (
-    r"^(?:(?:ConstantFolding|ArithmeticOptimizer|(?:Stateful)?PartitionedCall(?:_\d+)?|Func)/)+"
+    r"^(?:.*/(?:body|cond|then|else|branch\d+)/_\d+/)?"
+    r"(?:(?:ConstantFolding|ArithmeticOptimizer|Func"
+    r"|(?:(?:while|cond)(?:_\d+)?/)*(?:Stateful)?PartitionedCall(?:_\d+)?)/)*"
 )
 
 
@@ -23,9 +30,9 @@ def _scope(name: pl.Expr) -> pl.Expr:
     """The start of a name that is its module, or for a gradient that of its forward node."""
     scope = (
         name.str.replace(r"_grad(_\d+)?/.*$", "")
+        .str.replace(f"^((?:.*/)?{_OPTIMIZERS})/.*$", "$1/")
         .str.replace(r"/(shape|axis|perm|dim|reduction_indices|[xy])$", "")
         .str.replace(r"/(Read|Assign(Add|Sub)?)VariableOp(_\d+)?$|(/(replicate|ctrl))?/_\d+$", "")
-        .str.replace(f"^((?:.*/)?{_OPTIMIZERS})/.*$", "$1/")
     )
     # A copy between devices is named after its edge, which is no scope.
     return pl.when(~name.str.contains(r"^edge_\d+_")).then(scope.str.extract(r"^(.+)/[^/]*$"))
@@ -47,6 +54,21 @@ def phase(node: pl.Expr, op: pl.Expr) -> pl.Expr:
         .then(pl.lit("other"))
         .otherwise(pl.lit("forward"))
     )
+
+
+def handles_input(op: pl.Expr) -> pl.Expr:
+    """For an op outside any graph: whether it starts a dataset, or takes or unwraps a batch."""
+    return op.str.contains(r"Iterator|Dataset(V\d)?$|^Optional")
+
+
+def optimizer_slots(weights: Iterable[str], others: Iterable[str]) -> set[str]:
+    """Keras names a slot after its weight, as in "adam/dense_kernel_momentum"."""
+    flat = {weight.replace("/", "_") for weight in weights}
+    return {
+        name
+        for name in others
+        if any(name.rpartition("/")[2].rsplit("_", words)[0] in flat for words in (1, 2, 3))
+    }
 
 
 def with_scopes(ops: pl.DataFrame) -> pl.DataFrame:

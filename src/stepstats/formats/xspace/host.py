@@ -20,7 +20,8 @@ def to_ops(events: pl.DataFrame, *, has_accelerator: bool) -> pl.DataFrame:
     is_xla = pl.col("hlo_op").is_not_null() & ~is_call
     # TensorFlow names a launch after its kernel, which would read as the kernel's own time.
     call = pl.when(_name.str.contains(names.DRIVER_CALL)).then(_name)
-    events = events.with_columns(eager=_eager_ops(events)).with_columns(
+    events = events.with_columns(eager=_eager_ops(events), in_pipeline=_in_pipeline(events))
+    events = events.with_columns(
         op=pl.coalesce(
             pl.when(is_call).then(call.fill_null("KernelLaunch")),
             pl.when(is_xla).then(opcodes.without_number(pl.col("hlo_op"))),
@@ -79,6 +80,15 @@ def _eager_ops(events: pl.DataFrame) -> pl.Series:
     op = pl.lit(found).str.strip_prefix(names.EAGER_REQUEST)
     is_kernel = (_name == names.EAGER_KERNEL) & ~op.str.starts_with("__")
     return events.select(pl.when(is_kernel).then(op)).to_series()
+
+
+def _in_pipeline(events: pl.DataFrame) -> pl.Series:
+    """Whether each event is tf.data's work. Its functions can borrow the model's own threads."""
+    runs = events.filter(_name.str.starts_with(names.PIPELINE_CALL))["run"].drop_nulls()
+    turns = events.filter(_name == names.EXECUTOR_TURN).with_columns(id="run")
+    run = intervals.enclosing(events.select("line_id", time_ns="start_ns"), turns, ["line_id"])
+    on_its_thread = events["lane"].str.contains(names.PIPELINE_THREAD)
+    return on_its_thread | run.is_in(runs.implode()).fill_null(False)
 
 
 def _without_repeats(ops: pl.DataFrame) -> pl.DataFrame:

@@ -18,6 +18,8 @@ STATS = {
     **dict.fromkeys(["bytes_allocated", *facts.COUNTERS], Int),
 }
 _counter = pl.col("bytes_allocated")
+# An event states the count after it, and before a free the count was higher.
+_level = pl.max_horizontal(_counter, _counter - pl.col("delta_bytes"))
 
 
 def to_tables(
@@ -50,9 +52,8 @@ def to_tables(
     allocators = allocators.select("baseline_known", **names, step=pl.lit(0, Int))
     if len(steps):
         allocations, allocators = pytorch_memory.in_steps(allocations, allocators, steps)
-    level = pl.max_horizontal(_counter, _counter - pl.col("delta_bytes"))
     counters = events.group_by("allocator", "step").agg(
-        counter_peak_bytes=level.max(), counter=pl.lit("the allocator")
+        counter_peak_bytes=_level.max(), counter=pl.lit("the allocator")
     )
     allocators = allocators.join(
         counters, on=["allocator", "step"], how="left", maintain_order="left"
@@ -63,6 +64,11 @@ def to_tables(
         "allocators": allocators,
         "counters": partial(facts.counters, readings, steps),
     }
+
+
+def levels(events: pl.DataFrame) -> pl.DataFrame:
+    """At each of the allocators' events, the most that its own count says it held."""
+    return _changes(events, []).select("allocator", "start_ns", level_bytes=_level).drop_nulls()
 
 
 def _changes(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:

@@ -9,7 +9,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from stepstats.dialects import collectives
 from stepstats.dialects.tensorflow import scopes
-from stepstats.dialects.tensorflow.events import NEXT_BATCH, PIPELINE_THREAD, TENSORFLOW_OP
+from stepstats.dialects.tensorflow.events import NEXT_BATCH, TENSORFLOW_OP
 from stepstats.dialects.xla import opcodes
 from stepstats.dialects.xla import scopes as jax_scopes
 from stepstats.formats.codecs import wire
@@ -24,6 +24,8 @@ _INSTRUCTIONS = {
     "after_gradient": Flag,
 }
 _BYTES_VALUE = 6
+# The fields of an HloProto.
+_MODULE, _ASSIGNMENT = 1, 3
 _op, _kind, _scope = pl.col("op"), pl.col("kind"), pl.col("scope")
 
 
@@ -32,12 +34,20 @@ def instructions(payload: bytes, warnings: list[str]) -> pl.DataFrame:
     rows: list[tuple[object, ...]] = []
     for program_id, program in _programs(payload):
         try:
-            for module in _bytes_fields(Empty.FromString(program), 1):
+            for module in _bytes_fields(Empty.FromString(program), _MODULE):
                 rows += [(program_id, *row) for row in _described(HloModule.FromString(module))]
         except (DecodeError, IndexError):
             warnings.append("an XLA program could not be read, so its ops may have no module")
     table = pl.DataFrame(rows, schema=_INSTRUCTIONS, orient="row")
     return table.unique(["program_id", "hlo_op"], maintain_order=True)
+
+
+def programs(payload: bytes) -> Iterator[tuple[int, bytes, bytes]]:
+    """Each XLA program's id, its module, and its buffer assignment, which can be empty."""
+    for program_id, program in _programs(payload):
+        message = Empty.FromString(program)
+        module, assignment = (b"".join(_bytes_fields(message, n)) for n in (_MODULE, _ASSIGNMENT))
+        yield program_id, module, assignment
 
 
 def _bytes_fields(message: Message, number: int) -> list[bytes]:
@@ -100,6 +110,10 @@ def placed(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
     )
     ops = ops.join(_scopes(ops), on=["scope", "type"], how="left", maintain_order="left")
 
+    # With no prefetcher, the pipeline's ops run inside the op that asks for a batch.
+    asks = ops["op"].str.starts_with(NEXT_BATCH)
+    in_wait = intervals.nearest(ops["parent"], asks).is_not_null()
+    ops = ops.with_columns(pl.col("in_pipeline").fill_null(False) & ~pl.lit(in_wait))
     phase = pl.col("phase")
     # What depends on a gradient, and lies outside the differentiated function, is the update.
     is_update = (
@@ -109,9 +123,9 @@ def placed(ops: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
         phase=pl.when((_kind == "collective") | (is_xla & collectives.is_kernel(_op)))
         .then(pl.lit("communication"))
         # The pipeline's own threads work ahead of the step, and hold nothing up.
-        .when(is_ours & pl.col("lane").str.contains(PIPELINE_THREAD))
+        .when(is_ours & pl.col("in_pipeline"))
         .then(pl.lit("other"))
-        .when(_op.str.starts_with(NEXT_BATCH) | (is_xla & opcodes.reads_input(_op)))
+        .when(pl.lit(in_wait) | (is_xla & opcodes.reads_input(_op)))
         .then(pl.lit("data"))
         .when(is_update)
         .then(pl.lit("optimizer"))

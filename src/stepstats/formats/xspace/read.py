@@ -1,7 +1,6 @@
 """XSpace to Trace."""
 
 import re
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +10,10 @@ from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import clock
 from stepstats.formats.source import Source
 from stepstats.formats.xspace import accelerators, facts, host, memory, origins, planes, steps
+from stepstats.formats.xspace.events import with_stats
 from stepstats.trace import intervals
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import Int, Text
 from stepstats.trace.steps import back_to_back
 
 FORMAT = "XSpace"
@@ -26,14 +25,6 @@ _START = re.compile(
     rb"\n%b(\x08%b)?\x12%b(/host:|/device:|/custom:|#Chip|Task Environment|Host CPUs|Syscalls)"
     % (_NUMBER, _NUMBER, _NUMBER)
 )
-_STATS = {
-    **dict.fromkeys(["tf_op", "level 0", "scope", "shape", "source", "step_name"], Text),
-    **dict.fromkeys(["hlo_op", "hlo_module", "hlo_category", "memcpy_details"], Text),
-    "tf_function_call": Text,
-    **dict.fromkeys(["correlation_id", "program_id", "device_ordinal", "_p", "_c"], Int),
-    **dict.fromkeys(["step_num", "group_id", "flops", "bytes_accessed"], Int),
-    **memory.STATS,
-}
 
 
 def recognises(source: Source) -> bool:
@@ -44,7 +35,7 @@ def read(source: Source) -> Trace:
     payload = source.read()
     decoded = planes.decode(payload)
     warnings = [f"the profiler reported: {' '.join(text.split())}" for text in decoded.warnings]
-    events = clock.possible(_events(decoded), warnings)
+    events = clock.possible(with_stats(decoded), warnings)
     devices = partial(facts.devices, decoded.plane_stats)
     del decoded
 
@@ -55,30 +46,6 @@ def read(source: Source) -> Trace:
     tables = memory.to_tables(events, ops, bounds, warnings)
     trace = interpreted_trace(FORMAT, warnings, ops=ops, steps=bounds, devices=devices, **tables)
     return with_key(back_to_back(trace), rank=pl.lit(_rank(source.path)))
-
-
-def _events(decoded: planes.Planes) -> pl.DataFrame:
-    """Every event in order of time, with a column per stat that is read."""
-    # XLA calls its scope "name", which the events already have as a column.
-    stats = decoded.stats.filter(pl.col("name") != "scope").with_columns(
-        pl.col("name").replace("name", "scope")
-    )
-    line = pl.col("line").replace("", None).fill_null("thread")
-    line_id = pl.col("line_id")
-    return (
-        replace(decoded, stats=stats)
-        .with_stats(*_STATS)
-        .with_columns(
-            *(pl.col(name).cast(dtype, strict=False) for name, dtype in _STATS.items()),
-            pl.col("name").fill_null("unnamed"),
-            line=line,
-            # Threads can share a name.
-            lane=pl.when(line_id.n_unique().over("plane", line) > 1)
-            .then(pl.format("{}/{}", line, line_id))
-            .otherwise(line),
-        )
-        .sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
-    )
 
 
 def _joined(on_host: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame:

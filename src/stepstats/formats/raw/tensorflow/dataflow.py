@@ -1,31 +1,38 @@
 """A Trace from a step's graph and the kernels that ran: edges, shapes and inferred lifetimes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import polars as pl
 
-from stepstats.capture.tensorflow.observed import Dispatch
+from stepstats.capture.tensorflow.observed import FunctionStep
 from stepstats.dialects.tensorflow import scopes
 from stepstats.dialects.tensorflow.dtypes import NAMES
 from stepstats.dialects.tensorflow.flops import with_flops
 from stepstats.dialects.tensorflow.ops import ALIASES, XLA_LAUNCH
-from stepstats.formats.raw.tensorflow import kernels
-from stepstats.formats.raw.tensorflow.program import HELD, Node, Program, valid_name
+from stepstats.formats.raw.tensorflow import kernels, placing
+from stepstats.formats.raw.tensorflow.program import BOOKKEEPING, HELD, Node, Program, valid_name
 from stepstats.trace import dtypes, intervals, lifetimes
 from stepstats.trace.schema import Int, Text
+
+allocator_name = pl.col("device").str.replace(":.*", "").str.to_lowercase()
 
 
 class Dataflow:
     """The tables of a Trace. `row` is always a node's position in the program."""
 
     def __init__(
-        self, program: Program, dispatches: Sequence[Dispatch], ran: pl.DataFrame | None
+        self,
+        program: Program,
+        observed: FunctionStep,
+        ran: pl.DataFrame | None,
+        completed: Callable[[pl.DataFrame], pl.DataFrame],
     ) -> None:
+        """`completed` adds to the ops what no graph has: XLA's instructions, and device work."""
         self._program = program
         self._outputs = _outputs(program)
         self._nodes = _nodes(program, self._outputs)
-        self.ops = _ops(self._nodes, dispatches, ran)
+        self.ops = placing.with_modules(completed(_ops(self._nodes, observed, ran)))
 
     def tables(
         self, failed_op: int | None = None, finished: bool = True
@@ -65,8 +72,15 @@ class Dataflow:
             maintain_order="left",
         )
         is_new = pl.col("op_id").is_not_null()
+        phases = ops["phase"]
+        applied = edges.filter(
+            phases.gather(edges["producer"]) == "backward",
+            phases.gather(edges["consumer"]) == "optimizer",
+        )
+        is_gradient = is_new & pl.col("allocation").is_in(applied["allocation"].implode())
         allocations = buffers.with_columns(
-            allocator=pl.col("device").str.replace(":.*", "").str.to_lowercase(),
+            category=pl.when(is_gradient).then(pl.lit("gradient")).otherwise("category"),
+            allocator=allocator_name,
             alloc_ns=pl.when(is_new).then("alloc_ns"),
             # An output that nothing reads goes as soon as its op ends.
             free_ns=pl.when(is_new & ~pl.col("allocation").is_in(awaited.implode())).then(
@@ -142,7 +156,7 @@ class Dataflow:
     def _held(self) -> pl.DataFrame:
         """Variables, arguments and the graph's constants."""
         category = pl.col("category")
-        is_variable = category == "parameter"
+        is_variable = category.is_in(["parameter", BOOKKEEPING])
         return (
             self._nodes.drop_nulls("category")
             .join(self._outputs, on="row", maintain_order="left")
@@ -155,7 +169,7 @@ class Dataflow:
                 module=pl.when(pl.col("op") == HELD).then("module"),
                 category=pl.when(is_variable & (pl.col("phase") == "optimizer"))
                 .then(pl.lit("optimizer state"))
-                .otherwise(category.replace("constant", "input")),
+                .otherwise(category.replace({"constant": "input", BOOKKEEPING: None})),
             )
         )
 
@@ -218,7 +232,12 @@ def _nodes(program: Program, outputs: pl.DataFrame) -> pl.DataFrame:
         moved_bytes=pl.lit(None, Int),
     )
     nodes = with_flops(nodes, edges, outputs.rename({"row": "op_id"}), [program.equations])
-    return scopes.with_scopes(nodes.drop("arity"))
+    nodes = nodes.drop("arity").with_columns(
+        scope=pl.Series(placing.node_scopes(program), dtype=Text)
+    )
+    return nodes.hstack(
+        scopes.with_scopes(nodes.select("op", node="scope")).select("module", "phase")
+    )
 
 
 def _input_dtypes(program: Program, node: Node) -> str:
@@ -226,22 +245,22 @@ def _input_dtypes(program: Program, node: Node) -> str:
     return json.dumps([NAMES.get(output[0][0]) if output else None for output in made])
 
 
-def _ops(
-    nodes: pl.DataFrame, dispatches: Sequence[Dispatch], ran: pl.DataFrame | None
-) -> pl.DataFrame:
+def _ops(nodes: pl.DataFrame, observed: FunctionStep, ran: pl.DataFrame | None) -> pl.DataFrame:
     if ran is None:
         ran = pl.DataFrame(schema=kernels.SCHEMA)
     calls = pl.DataFrame(
-        [(i, d.start_ns, d.end_ns, d.is_function) for i, d in enumerate(dispatches)],
+        [(i, d.start_ns, d.end_ns, d.is_function) for i, d in enumerate(observed.dispatches)],
         schema={"call": Int, "called_ns": Int, "returned_ns": Int, "is_function": pl.Boolean},
         orient="row",
     )
     call = calls["returned_ns"].search_sorted(ran["start_ns"]).cast(Int)
     is_top = pl.col("parent").is_null()
+    in_function = pl.col("is_function") & (pl.col("start_ns") >= pl.col("called_ns"))
     ops = (
         ran.with_columns(call=call)
         .join(calls, on="call", how="left", maintain_order="left")
-        .with_columns(key=pl.when(is_top).then("kernel"))
+        .with_columns(in_function=in_function.fill_null(False))
+        .with_columns(key=pl.when(is_top, in_function | ~pl.col("is_function")).then("kernel"))
         .join(
             nodes.drop("category").rename({"kernel": "key", "op": "graph_op"}),
             on=["call", "key"],
@@ -249,9 +268,9 @@ def _ops(
             maintain_order="left",
         )
     )
-    in_function = pl.col("is_function") & (pl.col("start_ns") >= pl.col("called_ns"))
     is_node = pl.col("row").is_not_null()
-    is_ours = (in_function & (is_node | pl.col("is_sure"))) | (~pl.col("is_function") & is_node)
+    # A turn of the loop also has the ops between its calls, of which only the times are known.
+    is_ours = is_node | (pl.col("is_sure") & (pl.col("in_function") | observed.is_turn))
     top = intervals.nearest(ops["parent"], ops["parent"].is_null())
     ops = kernels.keep(ops, ops.select(is_ours).to_series().gather(top))
 
@@ -263,19 +282,17 @@ def _ops(
     inner_name = pl.concat_str(
         outer["node"], pl.col("kernel").replace(names), separator="/", ignore_nulls=True
     )
-    ops = ops.with_columns(
+    is_eager = outer["row"].is_null() & ~ops["in_function"]
+    return ops.drop("module", "phase").with_columns(
         node=pl.coalesce("node", inner_name),
+        # An eager op that was not watched is named after its type, which says nothing of a phase.
+        scope=pl.coalesce(
+            "scope", pl.when(~is_eager | (pl.col("kernel") != pl.col("op"))).then(inner_name)
+        ),
         op=pl.when(pl.col("graph_op") == XLA_LAUNCH).then("graph_op").otherwise("op"),
         placement=outer["placement"].fill_null("CPU:0"),
         line=outer["line"],
         device=pl.lit("CPU:0"),
-    )
-    # One program of XLA's holds every phase.
-    has_scope = ~pl.col("is_xla") & (pl.col("op") != XLA_LAUNCH)
-    return scopes.with_scopes(ops.drop("module", "phase")).with_columns(
-        module=pl.when(has_scope).then("module"),
-        phase=pl.when(has_scope).then("phase"),
-        kind=pl.when(pl.col("placement").str.starts_with("CPU"))
-        .then(pl.lit("op"))
-        .otherwise(pl.lit("launch")),
+        kind=pl.lit("op"),
+        is_eager=is_eager,
     )

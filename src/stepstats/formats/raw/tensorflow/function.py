@@ -7,19 +7,20 @@ import polars as pl
 
 from stepstats.capture.tensorflow.observed import PROFILE_FILE, FunctionStep, Graph
 from stepstats.capture.window import Step
+from stepstats.dialects.allocators import device_of_allocator
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.dialects.tensorflow.events import COMPILING
-from stepstats.dialects.tensorflow.ops import XLA_LAUNCH
+from stepstats.dialects.tensorflow.allocators import ONEDNN, ONEDNN_LEAST_COUNTED_BYTES
 from stepstats.formats.raw.sidecar import Built, RawWindow
-from stepstats.formats.raw.tensorflow import failure, kernels
-from stepstats.formats.raw.tensorflow.dataflow import Dataflow
+from stepstats.formats.raw.tensorflow import caveats, failure, placing
+from stepstats.formats.raw.tensorflow.dataflow import Dataflow, allocator_name
+from stepstats.formats.raw.tensorflow.profile import Profile
 from stepstats.formats.raw.tensorflow.program import Program
-from stepstats.formats.xspace import planes
 from stepstats.messages import RunMetadata
-from stepstats.trace.model import Trace
 from stepstats.trace.schema import Int, Text, conform
 
-_COUNTER = "tf.config.experimental.get_memory_info"
+_COUNTER = "TensorFlow's allocator"
+# oneDNN's count stands for the peak only if what it leaves out is at most this share of it.
+_MOST_UNCOUNTED = 0.05
 _ONLY_HELD_BEFORE = (
     "a warm-up step shows only what was held before it; record with skip=0 to see what its ops held"
 )
@@ -28,55 +29,132 @@ Tables = dict[str, pl.DataFrame]
 
 
 def build(window: RawWindow) -> Iterator[Built]:
-    steps = msgspec.convert(window.observed["steps"], dict[int, FunctionStep], str_keys=True)
-    graphs = msgspec.convert(window.observed["graphs"], list[Graph])
-    payloads = [(window.folder / graph.file).read_bytes() for graph in graphs]
-    messages = [RunMetadata.FunctionGraphs.FromString(payload) for payload in payloads]
-    optimised = [(g, m.post_optimization_graph) for g, m in zip(graphs, messages, strict=True)]
-    profile = _Profile(window) if any(step.kept for step in window.steps) else None
-    for step in window.steps:
-        observed = steps[step.number]
-        program = Program(observed.variable_names, window.shortened)
-        for index, call in enumerate(observed.dispatches):
-            program.add(index, call, None if call.graph is None else optimised[call.graph])
-        flow = Dataflow(program, observed.dispatches, profile.kernels(step) if profile else None)
-        warnings = []
-        if profile and profile.compiled_during(step):
-            warnings.append("XLA compiled during this step, which its time includes: use skip=1")
-        if observed.traced:
-            warnings.append("a function was traced between this step's eager ops: use skip=1")
-
-        if observed.error_text is not None:
-            tables = _failed_tables(flow, observed.error_text)
-            warnings = warnings if step.kept else [_ONLY_HELD_BEFORE]
-            yield Built(step, _trace(tables, observed, warnings, complete=step.kept))
-            continue
-        if flow.ops.is_empty():
-            warnings.append("the step ran no TensorFlow kernels")
-        built = Built(step, _trace(flow.tables(), observed, warnings, complete=True))
-        if window.plan.record_partition_graphs:
-            by_name = {c.name: c.graph for c in observed.dispatches if c.graph is not None}
-            built.message.function_graphs.extend(messages[graph] for graph in by_name.values())
-        yield built
+    builder = _Builder(window)
+    yield from map(builder.build, window.steps)
 
 
-class _Profile:
-    """The profiler's events, which all the steps of a window share."""
-
+class _Builder:
     def __init__(self, window: RawWindow) -> None:
-        events = planes.decode((window.folder / PROFILE_FILE).read_bytes())
-        self._kernels = kernels.kernels(events)
-        self._compiling = events.events.filter(pl.col("name").str.contains(COMPILING))
+        self._window = window
+        stored = window.observed
+        self._observed = msgspec.convert(stored["steps"], dict[int, FunctionStep], str_keys=True)
+        self._graphs = msgspec.convert(stored["graphs"], list[Graph])
+        # By position in `graphs`.
+        self._messages = {
+            position: RunMetadata.FunctionGraphs.FromString((window.folder / file).read_bytes())
+            for position, (file, *_) in enumerate(self._graphs)
+            if file is not None
+        }
+        self._profile: Profile | None = None
+        self._warnings: list[str] = []
+        if kept := [step for step in window.steps if step.kept]:
+            self._profile = Profile((window.folder / PROFILE_FILE).read_bytes())
+            ready = self._profile.prefetched(kept)
+            is_paused = len(window.watched) == 1 and "unit" not in window.run
+            self._warnings = self._profile.warnings + caveats.of_prefetching(ready, is_paused)
 
-    def kernels(self, step: Step) -> pl.DataFrame:
-        return kernels.keep(self._kernels, _began_in(self._kernels, step))
+    def build(self, step: Step) -> Built:
+        observed = self._observed[step.number]
+        profile = self._profile if step.kept else None
+        flow = self._dataflow(step, observed, profile)
+        is_failure = observed.error_text is not None
+        tables = _failed_tables(flow, observed.error_text or "") if is_failure else flow.tables()
+        warnings = [*self._warnings] if step.kept else [_ONLY_HELD_BEFORE]
+        gaps = caveats.of_graph(flow.ops, tables["tensors"])
+        bounds: dict[str, int | str | None] = {}
+        if profile:
+            if not is_failure:
+                gaps += _add_temporaries(tables, profile)
+            tables["devices"] = profile.devices.filter(
+                pl.col("device").is_in(flow.ops["device"].implode())
+            )
+            has_compiled = profile.compiled_during(step)
+            warnings += caveats.of_step(flow.ops, observed, has_compiled)
+            bounds["kind"] = "compile" if has_compiled or observed.traced else None
+            if observed.is_turn and not is_failure:
+                bounds |= {"start_ns": step.start_ns, "end_ns": step.end_ns}
+                bounds["previous_end_ns"] = self._previous_end_ns(step, profile)
+                tables["ops"] = _with_gap_modules(tables["ops"])
+            tables["steps"] = pl.DataFrame([bounds])
+        # Capture has warned of a function whose graph it could not get.
+        has_graphs = all(call.graph is not None for call in observed.dispatches if call.is_function)
+        counters = _counters(observed, profile and profile.counted_peaks(step), tables)
+        tables["allocators"] = (
+            tables["allocations"]
+            .select("allocator", "device")
+            .unique(maintain_order=True)
+            .join(counters, on="device", how="left")
+            .with_columns(inferred=True, baseline_known=step.kept and has_graphs and not gaps)
+        )
+        built = Built(step, interpreted_trace("TensorFlow", [*warnings, *gaps], **tables))
+        if self._window.plan.record_partition_graphs and not is_failure:
+            calls = (call for call in observed.dispatches if call.graph in self._messages)
+            by_name = {call.name: self._messages[call.graph or 0] for call in calls}
+            built.message.function_graphs.extend(by_name.values())
+        return built
 
-    def compiled_during(self, step: Step) -> bool:
-        return _began_in(self._compiling, step).any()
+    def _dataflow(self, step: Step, observed: FunctionStep, profile: Profile | None) -> Dataflow:
+        program = Program(observed.variables, self._window.shortened)
+        compiled = {}
+        for index, call in enumerate(observed.dispatches):
+            optimised = None
+            if call.graph is not None:
+                graph = self._graphs[call.graph]
+                if graph.file is None:
+                    compiled[index] = graph, {n: program.shown(at) for n, at in graph.lines.items()}
+                else:
+                    optimised = graph, self._messages[call.graph].post_optimization_graph
+            program.add(index, call, optimised)
+        if profile is None:
+            return Dataflow(program, observed, None, lambda ops: ops)
+
+        def completed(ops: pl.DataFrame) -> pl.DataFrame:
+            ops = profile.with_device_work(ops, step)
+            return placing.with_instructions(ops, profile.compiled.described(ops), compiled)
+
+        return Dataflow(program, observed, profile.kernels(step), completed)
+
+    def _previous_end_ns(self, step: Step, profile: Profile) -> int | None:
+        """The lead-in is dropped, but says when the first kept step's turn began."""
+        earlier = [one for one in self._window.watched if one.end_ns and one.number < step.number]
+        if not earlier or earlier[-1].number != step.number - 1:
+            return None
+        return profile.work_end_ns(earlier[-1])
 
 
-def _began_in(events: pl.DataFrame, step: Step) -> pl.Series:
-    return events["start_ns"].is_between(step.start_ns, step.end_ns or step.error_ns)
+def _add_temporaries(tables: Tables, profile: Profile) -> list[str]:
+    """Returns what remains unknown."""
+    rows = profile.compiled.temporaries(tables["ops"], tables["allocations"])
+    known = rows.filter(pl.col("bytes") > 0).with_columns(allocator=allocator_name)
+    tables["allocations"] = pl.concat([tables["allocations"], known], how="diagonal_relaxed")
+    return caveats.of_programs(tables["ops"], rows)
+
+
+def _with_gap_modules(ops: pl.DataFrame) -> pl.DataFrame:
+    """Between two ops of one call, the script's own code cannot have run."""
+    if caveats.is_mostly_eager(ops):
+        return ops
+    start = pl.col("start_ns")
+    is_inside = ~pl.col("is_eager") & (start > start.filter(~pl.col("is_eager")).min().over("call"))
+    return ops.with_columns(gap_module=pl.when(is_inside).then(pl.col("module").fill_null("")))
+
+
+def _counters(observed: FunctionStep, stated: pl.DataFrame | None, tables: Tables) -> pl.DataFrame:
+    """By device, the allocator's own peak: from its events, or if the step set a record."""
+    schema = {"device": Text, "counter_peak_bytes": Int}
+    peaks = pl.DataFrame(list(observed.peak_bytes.items()), schema, orient="row")
+    if stated is not None:
+        device = device_of_allocator(pl.col("allocator"))
+        peaks = pl.concat([stated.select(device=device, counter_peak_bytes="level_bytes"), peaks])
+        peaks = peaks.group_by("device").max()
+        if ONEDNN in stated["allocator"]:
+            on_host = pl.col("device") == "CPU:0"
+            is_small = pl.col("bytes") < ONEDNN_LEAST_COUNTED_BYTES
+            small_bytes = tables["allocations"].filter(on_host, is_small)["bytes"].sum()
+            peaks = peaks.filter(
+                ~on_host | (small_bytes <= _MOST_UNCOUNTED * pl.col("counter_peak_bytes"))
+            )
+    return peaks.with_columns(counter=pl.lit(_COUNTER))
 
 
 def _failed_tables(flow: Dataflow, error_text: str) -> Tables:
@@ -99,40 +177,3 @@ def _failed_tables(flow: Dataflow, error_text: str) -> Tables:
         allocator=pl.when(device=device).then(pl.lit(allocator)).otherwise("allocator")
     )
     return tables
-
-
-def _trace(tables: Tables, observed: FunctionStep, warnings: list[str], complete: bool) -> Trace:
-    ops, tensors = tables["ops"], tables["tensors"]
-    gaps = []
-    if (ops["op"] == XLA_LAUNCH).any():
-        gaps.append(
-            "XLA's ops have times, but no shapes, modules, FLOPs or memory: record with "
-            "jit_compile=False to see those"
-        )
-    elif ops["parent"].is_not_null().any():
-        gaps.append("ops of a function that was not inlined have no shapes, FLOPs or memory")
-    is_unsized = pl.col("shape").is_null() & ~pl.col("dtype").is_in(["resource", "variant"])
-    if unsized := len(tensors.filter(is_unsized)):
-        gaps.append(
-            f"{unsized} of {len(tensors)} tensors have shapes that depend on values, and "
-            "count towards neither FLOPs nor memory"
-        )
-    if (ops["kind"] == "launch").any():
-        warnings.append("only the launches of accelerator work are timed, not its kernels")
-    # Capture has warned of a function whose graph it could not get.
-    has_graphs = all(
-        call.graph is not None
-        for call in observed.dispatches
-        if call.is_function and not call.is_compiled
-    )
-    peaks = pl.DataFrame(
-        list(observed.peak_bytes.items()), {"device": Text, "counter_peak_bytes": Int}, orient="row"
-    )
-    allocators = (
-        tables["allocations"]
-        .select("allocator", "device")
-        .unique(maintain_order=True)
-        .join(peaks.with_columns(counter=pl.lit(_COUNTER)), on="device", how="left")
-        .with_columns(inferred=True, baseline_known=complete and has_graphs and not gaps)
-    )
-    return interpreted_trace("TensorFlow", [*warnings, *gaps], allocators=allocators, **tables)

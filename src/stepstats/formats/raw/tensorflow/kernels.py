@@ -3,22 +3,30 @@
 import polars as pl
 
 from stepstats.capture.tensorflow.observed import MARK
-from stepstats.dialects.tensorflow.events import EAGER_KERNEL, EAGER_REQUEST
+from stepstats.dialects.tensorflow.events import (
+    EAGER_KERNEL,
+    EAGER_REQUEST,
+    EXECUTOR_TURN,
+    NEXT_BATCH,
+)
 from stepstats.dialects.tensorflow.ops import RECEIVES
 from stepstats.dialects.xla import opcodes
+from stepstats.formats.xspace import pool
 from stepstats.formats.xspace.planes import Planes
 from stepstats.trace import intervals
 from stepstats.trace.schema import Flag, Int, Text, end_ns
 
 SCHEMA = {
     **dict.fromkeys(["id", "parent", "start_ns", "duration_ns", "end_ns"], Int),
-    **dict.fromkeys(["kernel", "op", "lane"], Text),
+    **dict.fromkeys(["line_id", "program_id"], Int),
+    **dict.fromkeys(["kernel", "op", "lane", "hlo_op", "hlo_module"], Text),
     "is_xla": Flag,
     "is_sure": Flag,
 }
 
 _name = pl.col("name")
 _COLUMNS = ["kernel", "op", "lane", "line_id", "start_ns", "duration_ns", "run", "is_xla"]
+_COLUMNS += ["hlo_op", "hlo_module", "program_id", "whole_ns"]
 
 
 def kernels(planes: Planes) -> pl.DataFrame:
@@ -28,13 +36,16 @@ def kernels(planes: Planes) -> pl.DataFrame:
     other threads of the program set going, such as a dataset's prefetching, is left out. A
     kernel that is not `is_sure` belongs to the step only if the step's graph has it.
     """
-    events = planes.with_stats("id", "step_id", "hlo_op").with_columns(
-        pl.col("id", "step_id").cast(pl.Int64),
+    numbers, texts = ["id", "step_id", "program_id", "correlation_id"], ["hlo_op", "hlo_module"]
+    events = planes.with_stats(*numbers, *texts).with_columns(
+        pl.col(numbers).cast(Int, strict=False),
+        pl.col(texts).cast(Text),
+        whole_ns="duration_ns",
         lane=pl.col("line"),
         async_name=_stat(planes, "name"),
         async_op=_stat(planes, "kernel_type"),
     )
-    events = events.filter(pl.col("plane") == "/host:CPU")
+    events = events.filter(pl.col("plane") == "/host:CPU", pl.col("correlation_id").is_null())
     caller = events.filter(_name == MARK)["line_id"][0]
 
     def inside(rows: pl.DataFrame, spans: pl.DataFrame) -> pl.Series:
@@ -42,7 +53,7 @@ def kernels(planes: Planes) -> pl.DataFrame:
         return intervals.enclosing(rows.select("line_id", time_ns="start_ns"), spans, ["line_id"])
 
     # Each run of a function has an id, which the executor repeats whenever it works on it.
-    turns = events.filter(_name == "ExecutorState::Process")
+    turns = events.filter(_name == EXECUTOR_TURN)
     is_xla = pl.col("hlo_op").is_not_null()
     plain = events.filter(is_xla | _name.str.contains(r"^[^:\s]+:[^:\s]+$")).with_columns(
         kernel=_name.str.replace(":.*", ""),
@@ -51,6 +62,13 @@ def kernels(planes: Planes) -> pl.DataFrame:
         .otherwise(_name.str.replace(".*:", "")),
         is_xla=is_xla,
     )
+    # Loops, branches and calls only hand their bodies to threads.
+    plain = plain.filter(~(is_xla & pl.col("op").is_in(opcodes.CONTROL_FLOW_EVENTS)))
+    if events["name"].str.starts_with("end: ").any():
+        xla = plain.filter(is_xla).with_columns(device=0)
+        whole_ns = pool.until_finished(xla, events)["duration_ns"]
+        xla = xla.with_columns(whole_ns=pl.max_horizontal(whole_ns, "duration_ns"))
+        plain = pl.concat([plain.filter(~is_xla), xla.drop("device")])
     plain = plain.with_columns(run=inside(plain, turns)).select(_COLUMNS)
     # An eager op's kernel has no event of its own, only one for its execution.
     requests = events.filter(_name.str.starts_with(EAGER_REQUEST)).with_columns(
@@ -73,6 +91,7 @@ def kernels(planes: Planes) -> pl.DataFrame:
         begun.filter(~pl.col("async_op").is_in(RECEIVES))
         .join(done.select(*key, done_ns="start_ns"), on=key)
         .with_columns(kernel="async_name", op="async_op", run="step_id", is_xla=False)
+        .with_columns(whole_ns=(pl.col("done_ns") - pl.col("start_ns")).clip(lower_bound=0))
     )
     rows = pl.concat([plain, waited.select(_COLUMNS)]).with_columns(id=pl.int_range(pl.len()))
 
@@ -81,9 +100,8 @@ def kernels(planes: Planes) -> pl.DataFrame:
         run="id", owner=inside(runs, rows), is_callers=pl.col("line_id") == caller
     ).drop_nulls("run")
     rows = rows.with_columns(around=intervals.nest(rows, ["line_id"]))
-    whole_ns = (waited["done_ns"] - waited["start_ns"]).clip(lower_bound=0)
     rows = rows.join(runs, on="run", how="left", maintain_order="left").with_columns(
-        duration_ns=pl.concat([plain["duration_ns"], whole_ns]),
+        duration_ns="whole_ns",
         parent=pl.coalesce("owner", "around"),
     )
     # XLA's threads say nothing of their caller, and nor does a turn that never ended.
@@ -104,6 +122,9 @@ def kernels(planes: Planes) -> pl.DataFrame:
     is_ours = pl.col("is_callers").fill_null((pl.col("line_id") == caller) | ~pl.col("is_sure"))
     top = intervals.nearest(rows["parent"], rows.select(is_top).to_series())
     rows = keep(rows, rows.select(is_ours).to_series().gather(top))
+    # With no prefetcher, a dataset's ops run inside the one that asks for a batch.
+    asks = rows["op"].str.starts_with(NEXT_BATCH)
+    rows = keep(rows, ~intervals.has_ancestor(rows["parent"], asks))
     # Some eager ops run as a function of one node, which is the same work again.
     is_repeat = pl.col("kernel") == pl.col("kernel").gather("parent")
     is_leaf = ~pl.col("id").is_in(pl.col("parent").drop_nulls().implode())

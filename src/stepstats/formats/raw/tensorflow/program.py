@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from stepstats.capture.tensorflow.observed import Dispatch, Graph, Line, Output, Value
+from stepstats.capture.tensorflow.observed import Dispatch, Graph, Line, Output, Value, Variable
+from stepstats.dialects.tensorflow import scopes
+from stepstats.dialects.tensorflow.dtypes import NAMES
 from stepstats.dialects.tensorflow.ops import PASSES_ON, READ_ONLY_SHAPES, XLA_LAUNCH
 from stepstats.messages import GraphDef
 
@@ -13,6 +15,8 @@ Port = tuple[int, int]  # A node, and one of its outputs.
 
 # The op of a node that stands for a tensor or variable from before the step.
 HELD = "_Held"
+# As a category: a variable that is no weight, such as a metric's total or a random state.
+BOOKKEEPING = "bookkeeping"
 
 
 @dataclass
@@ -29,19 +33,29 @@ class Node:
     outputs: list[Output] = field(default_factory=list)
     # For what was held before the step.
     category: str | None = None
+    # The name that gives its module and phase, if not its own.
+    scope: str | None = None
 
 
 class Program:
-    def __init__(self, variable_names: Mapping[int, str], shortened: Callable[[str], str]) -> None:
+    def __init__(self, variables: Sequence[Variable], shortened: Callable[[str], str]) -> None:
         """`shortened` gives a source file as a recording shows it."""
         self.nodes: list[Node] = []
         # The Einsum nodes, whose FLOPs depend on an attribute.
         self.equations = GraphDef()
         # What the last dispatch returned.
         self.results: list[Port] = []
-        self._variable_names, self._shortened = variable_names, shortened
+        self._shortened = shortened
         self._makers: dict[int, Port] = {}
         self._names: Counter[str] = Counter()
+        slots = scopes.optimizer_slots(
+            (v.name for v in variables if v.trainable),
+            (v.name for v in variables if not v.trainable),
+        )
+        for name, value, trainable in variables:
+            is_weight = trainable or (value.shape != () and "int" not in NAMES.get(value.dtype, ""))
+            category = "parameter" if is_weight else BOOKKEEPING
+            self._hold(value, name, "optimizer state" if name in slots else category)
 
     def add(self, call: int, dispatch: Dispatch, graph: tuple[Graph, GraphDef] | None) -> None:
         """Without a graph, the dispatch is one node."""
@@ -96,7 +110,7 @@ class Program:
         name = dispatch.scope + re.sub(r"^__inference_|_\d+$", "", dispatch.name)
         devices = [value.device for value in (*dispatch.outputs, *dispatch.inputs)]
         node = Node(self._unique(name), op, call, dispatch.name, _device(*devices))
-        node.line, node.inputs = self._shown(dispatch.line), inputs
+        node.line, node.inputs = self.shown(dispatch.line), inputs
         node.outputs = [(v.dtype, None if v.is_handle else v.shape) for v in dispatch.outputs]
         self.nodes.append(node)
         if dispatch.equation:
@@ -108,10 +122,12 @@ class Program:
     ) -> list[Port]:
         definitions = optimised.node
         rows = {node.name: row for row, node in enumerate(definitions, len(self.nodes))}
-        results = {}
+        results, metrics = {}, set(graph.metrics)
         for given in definitions:
             node = Node(self._unique(given.name), given.op, call, given.name, _device(given.device))
-            node.line = self._shown(graph.lines.get(given.name))
+            node.line = self.shown(graph.lines.get(given.name))
+            if given.name in metrics:
+                node.scope = scopes.METRIC
             node.outputs = graph.outputs.get(given.name, [])
             for text in given.input:
                 name, _, slot = text.partition(":")
@@ -130,7 +146,7 @@ class Program:
             self.nodes.append(node)
         return [results[index] for index in sorted(results)]
 
-    def _shown(self, line: Line | None) -> str | None:
+    def shown(self, line: Line | None) -> str | None:
         return None if line is None else f"{self._shortened(line[0])}:{line[1]}"
 
     def _note_equation(self, node: Node, equation: bytes) -> None:
@@ -138,13 +154,16 @@ class Program:
 
     def _maker(self, value: Value) -> Port:
         if value.id not in self._makers:
-            self._makers[value.id] = (len(self.nodes), 0)
-            name = self._variable_names.get(value.id, "variable" if value.is_handle else "argument")
-            node = Node(name, HELD, placement=_device(value.device))
-            node.outputs = [(value.dtype, value.shape)]
-            node.category = "parameter" if value.is_handle else "input"
-            self.nodes.append(node)
+            self._hold(
+                value, *(("variable", "parameter") if value.is_handle else ("argument", "input"))
+            )
         return self._makers[value.id]
+
+    def _hold(self, value: Value, name: str, category: str) -> None:
+        self._makers[value.id] = (len(self.nodes), 0)
+        node = Node(name, HELD, placement=_device(value.device), category=category)
+        node.outputs = [(value.dtype, value.shape)]
+        self.nodes.append(node)
 
     def _unique(self, name: str) -> str:
         name = unique = valid_name(name)

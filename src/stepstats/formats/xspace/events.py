@@ -1,0 +1,41 @@
+"""An XSpace's events, with the stats that are read of them."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from stepstats.formats.xspace import memory, planes
+from stepstats.trace.schema import Int, Text
+
+_STATS = {
+    **dict.fromkeys(["tf_op", "level 0", "scope", "shape", "source", "step_name"], Text),
+    **dict.fromkeys(["hlo_op", "hlo_module", "hlo_category", "memcpy_details"], Text),
+    "tf_function_call": Text,
+    **dict.fromkeys(["correlation_id", "program_id", "device_ordinal", "_p", "_c"], Int),
+    **dict.fromkeys(["run", "step_num", "group_id", "flops", "bytes_accessed"], Int),
+    **memory.STATS,
+}
+
+
+def with_stats(decoded: planes.Planes) -> pl.DataFrame:
+    """Every event in order of time, with a column per stat that is read."""
+    # XLA calls its scope "name", and a function's run has an "id". Ops have those columns too.
+    stats = decoded.stats.filter(~pl.col("name").is_in(["scope", "run"])).with_columns(
+        pl.col("name").replace({"name": "scope", "id": "run"})
+    )
+    line = pl.col("line").replace("", None).fill_null("thread")
+    line_id = pl.col("line_id")
+    return (
+        replace(decoded, stats=stats)
+        .with_stats(*_STATS)
+        .with_columns(
+            *(pl.col(name).cast(dtype, strict=False) for name, dtype in _STATS.items()),
+            pl.col("name").fill_null("unnamed"),
+            line=line,
+            # Threads can share a name.
+            lane=pl.when(line_id.n_unique().over("plane", line) > 1)
+            .then(pl.format("{}/{}", line, line_id))
+            .otherwise(line),
+        )
+        .sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
+    )
