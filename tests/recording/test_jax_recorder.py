@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ROOT, SHARED, needs_shared, stepstats_process
+from helpers import ROOT, SHARED, needs_shared
 from windows import record_one_window
 
 import stepstats
@@ -24,7 +24,7 @@ from stepstats.capture.window import Call
 from stepstats.dialects.xla import flops as formulas
 from stepstats.dialects.xla.hlo import Module
 from stepstats.errors import RecordingWarning
-from stepstats.formats.raw.jax import timeline
+from stepstats.formats.raw.jax import runs
 from stepstats.formats.raw.jax.program import Program
 from stepstats.formats.raw.read import build
 from stepstats.formats.xspace import planes
@@ -151,7 +151,7 @@ def test_a_profile_that_stops_before_the_last_marker():
             "text": [dot, program.module.proto.name, sine, program.module.proto.name],
         }
     ).with_columns(integer=None, number=None)
-    ops = timeline.to_ops(planes.Planes(events, stats, stats.clear(), (), ()), program)
+    ops = runs.ops_of(planes.Planes(events, stats, stats.clear(), (), ()), on_cpu=True)
     assert ops["duration_ns"].to_list() == [100, 14]
 
 
@@ -437,15 +437,6 @@ def test_out_of_memory(tmp_path, skip):
         "x": 2 << 20,
         "float32[512, 1024], not an argument": 2 << 20,
     }
-
-
-def test_record_prints_the_lines_to_add(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text("import jax\nprint(jax.jit(lambda x: x + 1)(1))\n")
-    done = stepstats_process("record", "-o", tmp_path / "out", script)
-    assert done.stdout.startswith("2\n")
-    assert "install stepstats in the script's own environment" in done.stderr
-    assert "recorder.run(train_step, *args)" in done.stderr
 
 
 @needs_shared

@@ -12,27 +12,39 @@ from typing import Any
 
 from .faults import attempt
 from .job import Job
-from .window import Call, Window
+from .window import Call, Step, Window
 
 # Between functions that do not train, a lead smaller than this could be noise in their times.
 _CLEAR_LEAD = 2
 _MOST_LISTED = 5
+_MOST_EVALUATIONS = 3
+# After the window, so many new functions have their first call watched, in case it evaluates.
+_MOST_TRIALS = 5
+_TRAINS_EAGERLY = (
+    "The script computes gradients outside any compiled function, so nothing shows where one step "
+    "ends."
+)
 
 
 @dataclass(eq=False)
 class Function:
-    """One compiled function. Its runtime sets the two flags as soon as it can tell."""
+    """One compiled function. Its runtime sets the three flags as soon as it can tell."""
 
     name: str
     # It computes gradients.
     differentiates: bool = False
     # It changes the weights that gradients are computed for.
     updates: bool = False
+    # It runs a model, on the weights that another function trains.
+    runs_weights: bool = False
     calls: int = 0
     # The time of one call that compiled nothing, if one has been timed.
     call_ns: int | None = None
     # Its latest call's position among the calls of all functions.
     called_at: int = 0
+    # The count of steps when it last ran, and whether a whole step had then passed without it.
+    steps_when_called: int = 0
+    is_occasional: bool = False
 
     @property
     def standing(self) -> int:
@@ -51,52 +63,105 @@ class StepFunctions:
     """
 
     def __init__(
-        self, job: Job, runtime: str, window: type[Window], wait: Callable[[], object], advice: str
+        self,
+        job: Job,
+        runtime: str,
+        window: type[Window],
+        wait: Callable[[], object],
+        advice: str,
+        *,
+        finds_evaluation: bool = False,
     ) -> None:
         """`wait` returns once the devices have done all that they were given. `advice` says how to
-        mark a step by hand."""
+        mark a step by hand. A runtime that `finds_evaluation` sets `Function.runs_weights`."""
         self._job, self._runtime, self._window = job, runtime, window
         self._wait, self._advice = wait, advice
         self._chosen: Function | None = None
         self._unit: str | None = None
+        self._advised_unit = ""
         # The first few functions that ran, to tell the user if none marks a step.
         self._listed: list[Function] = []
-        self._calls = self._compiles = 0
+        self._calls = self._compiles = self._evaluations = 0
+        self._trials = 0 if finds_evaluation else _MOST_TRIALS
+        self._trains_eagerly = self._step_has_trained = False
         self._describe()
 
     def call(self, function: Function, call: Call) -> Any:
         """Have the effect of `call`, exactly once, and return or raise what it would."""
         job = self._job
-        if job.unit is None:  # This is the first call, or the first in a forked child.
-            function.calls = 0
-            self._choose(function)
+        job.guarded(self._before, function)
         # Calls return before their work is done. So each function is timed once, by waiting.
         is_timed = function.calls > 0 and function.call_ns is None and self._goes_by_time()
         is_timed = is_timed and self._has_waited()
         compiles, start_ns = self._compiles, time.perf_counter_ns()
-        window = job.steps._watching() if job.unit == self._unit else None
+        window = job.steps.watching() if self._has_steps else None
         try:
             result = call() if window is None else window.run(call)
         except BaseException as error:
             job.steps.note_error(error)
+            if window and job.steps.finished:  # No later step would close this window.
+                job.flush()
             raise
         if is_timed and compiles == self._compiles and self._has_waited():
             function.call_ns = time.perf_counter_ns() - start_ns
-        self._after(function)
+        job.guarded(self._after, function)
         return result
 
     def note_compile(self) -> None:
         """The runtime traced or compiled something, which sets the running step apart."""
         self._compiles += 1
-        if self._job.unit == self._unit and (step := self._job.steps.running):
+        if self._has_steps and (step := self._job.steps.running):
             step.kind = "compile"
 
+    def note_eager_gradients(self) -> None:
+        """The script trains op by op, so a function that does not train is only its helper."""
+        if self._trains_eagerly:
+            return
+        job, self._trains_eagerly = self._job, True
+        if self._chosen and self._goes_by_time():
+            if job.steps.finished:
+                job.warn(
+                    f"the recorded steps are calls of {self._chosen.name}, not training: the "
+                    "script computes gradients outside any compiled function"
+                )
+                return
+            job.steps.discard()
+            job.unit, job.steps.seen, self._chosen = None, 0, None
+        self._describe()
+        job._write_status()
+
+    @property
+    def _has_steps(self) -> bool:
+        """False before a choice, in a forked child, and if another runtime's steps came first."""
+        return self._unit is not None and self._job.unit == self._unit
+
+    @property
+    def _trains(self) -> bool:
+        return self._has_steps and self._chosen is not None and self._chosen.standing > 0
+
     def _goes_by_time(self) -> bool:
-        chosen = self._chosen
-        return self._job.unit == self._unit and chosen is not None and not chosen.standing
+        return self._has_steps and not self._trains
 
     def _has_waited(self) -> bool:
         return attempt(self._wait, "functions are not timed", self._job.warn)
+
+    def _before(self, function: Function) -> None:
+        job = self._job
+        if job.unit is None and (function.standing or not self._trains_eagerly):
+            function.calls = 0  # A forked child counts afresh.
+            self._choose(function)
+        if not (self._trains and self._chosen):
+            return
+        if (passed := self._chosen.calls - function.steps_when_called) > 0:
+            function.steps_when_called, function.is_occasional = self._chosen.calls, passed > 1
+        if function.standing and job.steps.running is None:
+            # The step began unwatched, somewhere in a long evaluation.
+            job.begin(self._window, kept=False, is_extra=not job.steps.finished)
+        elif job.steps.finished and self._evaluations < _MOST_EVALUATIONS:
+            is_trial = not function.calls and self._trials < _MOST_TRIALS
+            if is_trial or _evaluates(function):
+                self._trials += is_trial
+                job.begin(self._window, is_extra=True)
 
     def _after(self, function: Function) -> None:
         job = self._job
@@ -104,20 +169,40 @@ class StepFunctions:
         function.calls, function.called_at = function.calls + 1, self._calls
         if function.calls == 1 and len(self._listed) < _MOST_LISTED:
             self._listed.append(function)
-        if function is self._chosen and job.unit == self._unit:
+        self._step_has_trained |= function.standing > 0
+        if function is self._chosen and self._has_steps:
+            self._step_has_trained = False
             if step := job.steps.running:
                 step.boundary = _boundary(function)
-                job.next(self._window)
+            job.next(self._window)
         elif self._is_better(function, before_at):
             self._choose(function)
+        elif self._trains and (step := job.steps.running) and step.kept:
+            self._after_other(function, step)
         if job.steps.seen <= job.plan.skip + 1:
             self._describe()
+
+    def _after_other(self, function: Function, step: Step) -> None:
+        """Evaluation is a step of its own. Any other call is a part of the training step."""
+        job, is_after_window = self._job, self._job.steps.finished
+        if _evaluates(function) and (is_after_window or not self._step_has_trained):
+            step.is_extra, step.kind = True, step.kind or "eval"
+            step.boundary = f"return of {function.name}, which runs the model between updates"
+            self._evaluations += 1
+            if not is_after_window and self._evaluations < _MOST_EVALUATIONS:
+                job.next(self._window)
+                return
+            job.end()
+        elif not is_after_window:
+            return
+        job.flush()
+        job.steps.running = None
 
     def _is_better(self, function: Function, before_at: int) -> bool:
         """`before_at` is where the function's call before this one came."""
         chosen = self._chosen
-        if chosen is None or self._job.unit != self._unit:
-            # Another runtime has the steps. Only training is a reason to take them from it.
+        if chosen is None or not self._has_steps:
+            # The steps are another runtime's, or nobody's. Only training is a reason to take them.
             return chosen is None and function.differentiates
         if function.standing != chosen.standing:
             return function.standing > chosen.standing
@@ -138,17 +223,26 @@ class StepFunctions:
         """Steps take their numbers from the function's calls, some of which may be over."""
         job = self._job
         self._chosen, self._unit = function, f"{function.name} call"
-        job.restart(self._unit, self._window)
-        if function.calls:
-            job.steps.discard()
-            job.steps.plan = replace(job.plan, skip=max(job.plan.skip, function.calls))
-            job.steps.seen = function.calls
-            job.steps.begin(lambda: self._window)
+        self._step_has_trained, self._evaluations = False, 0
+        plan = replace(job.plan, skip=max(job.plan.skip, function.calls))
+        job.restart(self._unit, self._window, function.calls, kept=plan.keeps(function.calls))
+        job.steps.plan = plan
 
     def _describe(self) -> None:
         counts = ", ".join(f"{each.name} {_times(each.calls)}" for each in self._listed)
-        saw = f"The script called these compiled functions: {counts}.\n\n" if counts else ""
-        self._job.advice[self._runtime] = saw + self._advice
+        saw = [f"The script called these compiled functions: {counts}."] if counts else []
+        saw += [_TRAINS_EAGERLY] if self._trains_eagerly else []
+        advice = self._job.advice
+        advice[self._runtime] = "\n\n".join([*saw, self._advice])
+        # Under the unit, it is also given if the chosen function ran only once.
+        advice.pop(self._advised_unit, None)
+        if self._unit:
+            self._advised_unit, advice[self._unit] = self._unit, advice[self._runtime]
+
+
+def _evaluates(function: Function) -> bool:
+    """A model that runs in every step, as a teacher does, is a part of training."""
+    return function.runs_weights and function.is_occasional and not function.standing
 
 
 def _boundary(function: Function) -> str:
@@ -157,7 +251,7 @@ def _boundary(function: Function) -> str:
     elif function.differentiates:
         reason = "computes gradients"
     else:
-        reason = "took the most time"
+        reason = "took the most time (none was seen to train)"
     return f"return of {function.name}, the compiled function that {reason}"
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 # In an HloModuleProto: computations, instructions, literal.
 _LITERAL = (3, 2, 8)
+_MODULE_ID = 5
 _VARINT, _HAS_LENGTH = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
@@ -11,6 +12,12 @@ _FIXED_BYTES = {1: 8, 5: 4}
 def without_constants(module: bytes) -> bytes:
     """An array that a function closes over, such as a weight, is compiled into it."""
     return _without(memoryview(module), _LITERAL)
+
+
+def module_id(module: bytes) -> int:
+    """The number by which a profile knows the program."""
+    content = field(module, _MODULE_ID)
+    return _read_varint(memoryview(content), 0)[0] if content else 0
 
 
 def field(message: bytes, number: int) -> bytes:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from stepstats.dialects.tensorflow import dtypes
@@ -74,6 +75,15 @@ class Module:
         self.computations = {c.id: c for c in self.proto.computations}
         self.entry = self.computations[self.proto.entry_computation_id]
         self.instructions = {i.id: i for c in self.proto.computations for i in c.instructions}
+
+    @cached_property
+    def readers(self) -> dict[int, list[HloInstruction]]:
+        """By the id of the instruction whose result they read."""
+        found: dict[int, list[HloInstruction]] = {id_: [] for id_ in self.instructions}
+        for instruction in self.instructions.values():
+            for id_ in instruction.operand_ids:
+                found[id_].append(instruction)
+        return found
 
     def operands(self, instruction: HloInstruction) -> list[HloInstruction]:
         return [self.instructions[id_] for id_ in instruction.operand_ids]

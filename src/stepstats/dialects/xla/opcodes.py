@@ -20,3 +20,13 @@ def only_starts(opcode: pl.Expr) -> pl.Expr:
 
 def reads_input(opcode: pl.Expr) -> pl.Expr:
     return opcode.str.starts_with("infeed")
+
+
+def is_transfer(opcode: pl.Expr) -> pl.Expr:
+    """Whether an instruction only moves bytes."""
+    return opcode.str.contains("^(copy|send|recv)(-start|-done)?$|^(in|out)feed$")
+
+
+def is_dispatch(event: pl.Expr) -> pl.Expr:
+    """Whether a profile's event is a Python thread calling a jitted function."""
+    return event.str.starts_with("PjitFunction(")

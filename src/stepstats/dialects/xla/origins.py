@@ -13,6 +13,8 @@ from stepstats.trace import paths
 
 NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 _HEAVY = ("reduce", "reduce-window", "scatter", "gather", "sort", "dynamic-update-slice")
+_HOLDS_MANY = ("parameter", "constant", "tuple")
+_IN_ORDER = ("forward", "recompute", "backward", "optimizer")
 _LAYOUT = ("bitcast", "transpose", "copy", "reshape")
 
 
@@ -26,30 +28,69 @@ class Origin(NamedTuple):
 def describe(module: Module, working_folder: str) -> dict[int, Origin]:
     """By instruction id."""
     instructions = [instruction for instruction, _ in module.with_callers()]
-    readers: dict[int, list[HloInstruction]] = {i.id: [] for i in instructions}
-    for instruction in instructions:
-        for id_ in instruction.operand_ids:
-            readers[id_].append(instruction)
+    readers = module.readers
     sources = {i.id: _source(module, i, readers[i.id]) for i in instructions}
     phases = _phases(module, sources, readers)
-    files = [paths.shortened(file, working_folder) for file in module.proto.frames.file_names]
-
-    def line(frame_id: int) -> str | None:
-        if not frame_id:
-            return None
-        frames = module.proto.frames
-        position = frames.positions[frames.frames[frame_id - 1].position_id - 1]
-        return f"{files[position.file_name_id - 1]}:{position.line}"
-
+    modules = _modules(module, sources, readers)
+    lines = _lines(module, {source.frame_id for source in sources.values()}, working_folder)
     return {
         i.id: Origin(
-            _op_type(module, i),
-            scopes.jax_module(sources[i.id].op_name),
-            phases[i.id],
-            line(sources[i.id].frame_id),
+            _op_type(module, i), modules[i.id], phases[i.id], lines[sources[i.id].frame_id]
         )
         for i in instructions
     }
+
+
+def is_read_by_model(module: Module, parameter: HloInstruction) -> bool:
+    """Whether a differentiated function reads it, perhaps after a change of layout or type."""
+    pending = [parameter]
+    for value in pending:
+        for reader in module.readers[value.id]:
+            for use in _first_uses(module, value, reader):
+                if "jvp(" in use.origin.op_name:
+                    return True
+                if flops.own(module, use):  # XLA drops the names of some products.
+                    return True
+                if use.opcode in (*_LAYOUT, "convert", "broadcast", "tuple"):
+                    pending.append(use)
+    return False
+
+
+def _lines(module: Module, frame_ids: set[int], working_folder: str) -> dict[int, str | None]:
+    """For each stack, its innermost line that is the script's own, or else its innermost."""
+    frames = module.proto.frames
+
+    def line(frame_id: int) -> str | None:
+        stack = []
+        while frame_id and len(stack) < len(frames.frames):
+            frame = frames.frames[frame_id - 1]
+            position = frames.positions[frame.position_id - 1]
+            stack.append((frames.file_names[position.file_name_id - 1], position.line))
+            frame_id = frame.parent_id
+        own = [place for place in stack if "-packages/" not in place[0]]
+        return next((f"{paths.shortened(f, working_folder)}:{n}" for f, n in own + stack), None)
+
+    return {frame_id: line(frame_id) for frame_id in frame_ids}
+
+
+def _modules(
+    module: Module, sources: dict[int, HloOrigin], readers: dict[int, list[HloInstruction]]
+) -> dict[int, str | None]:
+    found = {id_: scopes.jax_module(source.op_name) for id_, source in sources.items()}
+    # What XLA added by itself, such as a copy, serves its readers or else its operands.
+    unnamed = [id_ for id_, source in sources.items() if not source.op_name]
+    unnamed = [id_ for id_ in unnamed if module.instructions[id_].opcode not in _HOLDS_MANY]
+
+    def agreed(neighbours: list[int]) -> str | None:
+        names = {found[id_] for id_ in neighbours if id_ in found} - {None}
+        return names.pop() if len(names) == 1 else None
+
+    for id_ in reversed(unnamed):
+        found[id_] = agreed([reader.id for reader in readers[id_]])
+    for id_ in unnamed:
+        found[id_] = found[id_] or agreed(list(module.instructions[id_].operand_ids))
+    shown = scopes.without_marks({name for name in found.values() if name})
+    return {id_: name and shown[name] for id_, name in found.items()}
 
 
 def _op_type(module: Module, instruction: HloInstruction) -> str:
@@ -108,7 +149,7 @@ def _phases(
         if collectives.is_kernel_name(instruction.opcode):
             phases[id_] = "communication"
         elif scopes.is_gradient(name):
-            phases[id_] = "backward"
+            phases[id_] = scopes.jax_phase(name)
         elif "/optimizer/" in name or (name and id_ in late and "jvp(" not in name):
             phases[id_] = "optimizer"
         elif name:
@@ -116,11 +157,20 @@ def _phases(
         elif id_ in late:
             before = {phases.get(operand) for operand in instruction.operand_ids}
             phases[id_] = "optimizer" if "optimizer" in before else "backward"
+    # The update also has ops that read no gradient, such as the count of steps.
+    named = {id_: scopes.jax_module(source.op_name) for id_, source in sources.items()}
+    updating = {named[id_] for id_, phase in phases.items() if phase == "optimizer"} - {None}
+    updating -= {named[id_] for id_, source in sources.items() if "jvp(" in source.op_name}
+    for id_ in reversed(sources):
+        after = {phases.get(i.id) for i in readers[id_] if i.opcode != "tuple"}
+        is_outside = phases.get(id_) == "forward" and "jvp(" not in sources[id_].op_name
+        if is_outside and (after == {"optimizer"} or named[id_] in updating):
+            phases[id_] = "optimizer"
     # What XLA added by itself belongs with the first phase that needs it.
     callers = {instruction.id: found for instruction, found in module.with_callers()}
     for id_ in reversed(sources):
         if id_ not in phases:
             after = {phases.get(i.id) for i in readers[id_] or callers[id_]}
-            known = (phase for phase in ("forward", "backward", "optimizer") if phase in after)
+            known = (phase for phase in _IN_ORDER if phase in after)
             phases[id_] = next(known, "other" if late else "forward")
     return phases

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from stepstats.capture.jax.observed import ProgramFacts
+from stepstats.capture.jax.observed import OTHER_STATE, Named, ProgramFacts
 from stepstats.dialects.xla import flops, opcodes, origins, scopes
 from stepstats.dialects.xla.hlo import Array, Module, arrays, node_name
 from stepstats.messages import RunMetadata
@@ -27,7 +27,8 @@ class Slice(NamedTuple):
 class Argument(NamedTuple):
     bytes: int
     label: str
-    category: str
+    category: str | None
+    module: str | None
 
 
 class Program:
@@ -42,7 +43,14 @@ class Program:
         """The last two are empty if capture could not get them, or was not asked to."""
         self.module, self._original = Module(optimised), original
         self.origins = origins.describe(self.module, working_folder)
-        self.devices, self.planned = facts
+        self.name, self.id = self.module.proto.name, facts.program_id
+        self.devices, self.planned, self.updates = facts.devices, facts.planned, facts.updates
+        self._parameters = [i for i in self.module.entry.instructions if i.opcode == "parameter"]
+        self._parameters.sort(key=lambda instruction: instruction.parameter_number)
+        # A function with ordered effects also has tokens, which the script never sees.
+        self.matches_arguments = len(facts.names) == len(self._parameters)
+        self._names = facts.names if self.matches_arguments else (None,) * len(self._parameters)
+        self.carried = facts.carried if self.matches_arguments else ()
         self.counter_bytes = (
             self.planned.argument_bytes
             + self.planned.output_bytes
@@ -79,6 +87,44 @@ class Program:
     def does_work(self) -> bool:
         return any(i.opcode not in origins.NO_WORK for i in self.module.entry.instructions)
 
+    @cached_property
+    def differentiates(self) -> bool:
+        return any(scopes.is_gradient(i.origin.op_name) for i in self.module.instructions.values())
+
+    @cached_property
+    def has_products(self) -> bool:
+        return any(flops.own(self.module, i) for i in self.module.instructions.values())
+
+    @property
+    def root(self) -> HloInstruction:
+        return self.module.instructions[self.module.entry.root_id]
+
+    @cached_property
+    def updated_results(self) -> list[int]:
+        """The results that an update made, and that come back as arguments."""
+        makers = self.module.operands(self.root) if self.root.opcode == "tuple" else [self.root]
+        return [
+            each.result
+            for each in self.carried
+            if self.updates
+            and each.result < len(makers)
+            and _could_be_weights(arrays(makers[each.result].shape)[0])
+            # XLA can fuse a simple update into the op that makes the gradient.
+            and (
+                not self.differentiates
+                or self.origins[makers[each.result].id].phase in ("optimizer", "backward")
+            )
+        ]
+
+    @cached_property
+    def read_by_model(self) -> list[int]:
+        """The numbers of the parameters that the function being differentiated reads."""
+        return [
+            parameter.parameter_number
+            for parameter in self._parameters
+            if self.differentiates and origins.is_read_by_model(self.module, parameter)
+        ]
+
     def outputs(self, instruction: HloInstruction) -> list[tuple[Array, int | None]]:
         """Each array of the result, with the id of its value."""
         return [(a, self._value(instruction.id, a.path)) for a in arrays(instruction.shape)]
@@ -88,17 +134,19 @@ class Program:
 
     def arguments(self) -> dict[int, Argument]:
         """By block."""
-        labels = {
-            # JAX escapes the quotes in a name such as params['w'].
-            i.parameter_number: i.origin.op_name.replace("\\'", "'") or i.name
-            for i in self.module.entry.instructions
-            if i.opcode == "parameter"
-        }
         return {
-            index: Argument(block.size, label, scopes.argument_category(label))
+            index: self._argument(block.parameter_number, block.size)
             for index, block in self.blocks.items()
-            if block.is_argument and (label := labels[block.parameter_number])
+            if block.is_argument
         }
+
+    def _argument(self, number: int, size_bytes: int) -> Argument:
+        parameter = self._parameters[number]
+        # JAX escapes the quotes in a name such as params['w'].
+        given = parameter.origin.op_name.replace("\\'", "'") or parameter.name
+        label, category, module = self._names[number] or Named(given)
+        category = category or scopes.argument_category(label)
+        return Argument(size_bytes, label, None if category == OTHER_STATE else category, module)
 
     def _value(self, id_: int, path: tuple[int, ...]) -> int | None:
         """Follow an array back through all that only passes it on, to where it was defined."""
@@ -143,6 +191,10 @@ class Program:
         keys = {"instruction": Int, "hlo_op": Text, "callers": pl.List(Int), "input_dtypes": Text}
         types = {**TABLES["ops"], **keys}
         return pl.DataFrame(rows, schema={name: types[name] for name in rows[0]})
+
+
+def _could_be_weights(array: Array) -> bool:
+    return bool(array.shape) and "float" in (array.dtype or "")
 
 
 def allocator_name(device: str) -> str:

@@ -3,69 +3,37 @@
 import polars as pl
 
 from stepstats.dialects import collectives
+from stepstats.dialects.xla import opcodes
 from stepstats.formats.raw.jax.program import Program
-from stepstats.formats.xspace import pool
-from stepstats.formats.xspace.planes import Planes
-from stepstats.trace.schema import Int, Text, end_ns
-
-WHOLE_PROFILE = (0, 2**63 - 1)
-
-_on_host = pl.col("plane").str.starts_with("/host:")
+from stepstats.formats.raw.jax.runs import RUN
+from stepstats.trace.schema import Int, end_ns
 
 
-def why_unusable(planes: Planes, program: Program) -> str | None:
-    """On a CPU, older versions of JAX leave out what is needed to time an op or to place it."""
-    stats, events = set(planes.stats["name"].unique()), planes.events
-    if not program.devices[0].startswith("CPU") or "hlo_op" not in stats:
-        return None
-    if len(program.devices) > 1 and "device_ordinal" not in stats:
-        return "this version of JAX does not say which CPU device ran an op"
-    # A version with run ids marks the ends too, though a short profile can stop before the first.
-    if "run_id" not in stats and pool.lacks_markers(events):
-        return "this version of JAX does not say when an op on the thread pool ends"
-    return None
+def to_ops(events: pl.DataFrame, program: Program) -> pl.DataFrame:
+    """One call's ops in order of start, each with its `instruction` and whether it `wraps` others.
 
-
-def to_ops(
-    planes: Planes, program: Program, span_ns: tuple[int, int] = WHOLE_PROFILE
-) -> pl.DataFrame:
-    """The ops of the program's last call in a span of time.
-
-    They are in order of start, each with its `instruction` and whether it `wraps` other ops.
+    `events` are rows of `runs.ops_of`.
     """
-    events = planes.with_stats("hlo_op", "hlo_module", "device_ordinal", "run_id").cast(
-        {"hlo_op": Text, "hlo_module": Text, "device_ordinal": Int, "run_id": Int}
-    )
-    accelerator = pl.col("plane").str.extract(r"^/device:(\w+:\d+)")
     on_cpu = program.devices[0].startswith("CPU")
-    communicates = collectives.is_kernel(pl.col("name")) | collectives.is_kernel(pl.col("hlo_op"))
-    on_accelerator = pl.when(communicates).then(pl.lit("collective")).otherwise(pl.lit("kernel"))
-    ops = (
-        events.filter(
-            pl.col("hlo_op").is_not_null(),
-            pl.col("start_ns").is_between(*span_ns),
-            pl.col("hlo_module") == program.module.proto.name,
-            # An accelerator's other lines repeat this work.
-            _on_host if on_cpu else pl.col("line").str.contains("^(Stream #|XLA Ops$)"),
-        )
-        .with_columns(
-            device=pl.coalesce(accelerator, pl.format("CPU:{}", "device_ordinal"), pl.lit("CPU:0")),
-            kind=pl.lit("op") if on_cpu else on_accelerator,
-        )
-        .sort("start_ns", -pl.col("duration_ns"))
-        # An earlier call that nobody waited for may still have been running.
-        .filter(pl.col("run_id").eq_missing(pl.col("run_id").last().over("device")))
+    ops = events.join(program.instructions, on="hlo_op", how="left", maintain_order="left")
+    ops = ops.with_columns(
+        pl.col("node", "op").fill_null(pl.col("hlo_op")),
+        id=pl.int_range(pl.len()),
+        placement="device",
+        # Only the wait before a call's first op is spent outside the model.
+        gap_module=pl.when(pl.int_range(pl.len()) > 0).then(
+            pl.coalesce("module", pl.lit(program.name))
+        ),
     )
-    ops = ops.with_columns(event_ns="duration_ns")
-    ops = (
-        (pool.until_finished(ops, events) if on_cpu else ops)
-        .select("hlo_op", "device", "kind", "start_ns", "duration_ns", "event_ns", lane="line")
-        .join(program.instructions, on="hlo_op", how="left", maintain_order="left")
-        .with_columns(
-            pl.col("node", "op").fill_null(pl.col("hlo_op")),
-            id=pl.int_range(pl.len()),
-            placement="device",
-        )
+    # On an accelerator, what XLA calls a copy can be a kernel by its name.
+    is_copy = (pl.col("kind") == "kernel") & opcodes.is_transfer(pl.col("op"))
+    communicates = (pl.col("kind") == "kernel") & collectives.is_kernel(pl.col("op"))
+    ops = ops.with_columns(
+        kind=pl.when(communicates)
+        .then(pl.lit("collective"))
+        .when(is_copy)
+        .then(pl.lit("copy"))
+        .otherwise("kind")
     )
     ops = _with_parents(ops).with_columns(wraps=pl.col("id").is_in(pl.col("parent").implode()))
     ops = _around_children(ops)
@@ -73,6 +41,35 @@ def to_ops(
     longest = pl.col("duration_ns").rank("ordinal", descending=True).over("device", "hlo_op") == 1
     counts = pl.lit(True) if on_cpu else longest & (pl.col("callers").list.len() == 0)
     return ops.with_columns(pl.when(counts, ~pl.col("wraps")).then(pl.col("flops", "moved_bytes")))
+
+
+def only_timed(events: pl.DataFrame) -> pl.DataFrame:
+    """Ops of programs that capture knows nothing of, such as those of eager calls."""
+    ops = events.with_columns(
+        op=opcodes.without_number(pl.col("hlo_op")),
+        node=pl.format("{}/{}", "hlo_module", "hlo_op"),
+        placement="device",
+    )
+    # With no program to say what lies inside a loop, the loop would count its body again.
+    has_body = pl.col("start_ns").shift(-1).over(*RUN, "device") < end_ns
+    ops = ops.filter(~(pl.col("op").is_in(opcodes.CONTROL_FLOW_EVENTS) & has_body.fill_null(False)))
+    communicates = pl.col("kind") == "collective"
+    return ops.with_columns(phase=pl.when(communicates).then(pl.lit("communication")))
+
+
+def joined(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """One table, with the ids of each part's parents moved to suit."""
+    blank = pl.DataFrame(schema={"parent": Int, "instruction": Int, "wraps": pl.Boolean()})
+    moved, offset = [blank], 0
+    for part in parts:
+        has_parents = "parent" in part.columns
+        moved.append(part.with_columns(pl.col("parent") + offset) if has_parents else part)
+        offset += len(part)
+    return (
+        pl.concat(moved, how="diagonal_relaxed")
+        .with_columns(pl.col("wraps").fill_null(False), id=pl.int_range(pl.len()))
+        .drop("step")
+    )
 
 
 def _around_children(ops: pl.DataFrame) -> pl.DataFrame:

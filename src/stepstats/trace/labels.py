@@ -1,0 +1,6 @@
+"""Labels of buffers that mean the same in every runtime, and that an analysis may rely on."""
+
+# Before an argument's label: the result that takes its place, after which the argument is dropped.
+REPLACEMENT = "new value of "
+# Room that a compiler planned for the step, and that holds no value even at the fullest moment.
+UNUSED = "set aside by XLA, and unused at the peak"
