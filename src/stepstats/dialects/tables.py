@@ -7,6 +7,7 @@ import polars as pl
 
 from stepstats.dialects import collectives, inputs
 from stepstats.dialects.gpu import classes
+from stepstats.dialects.pytorch import compiler
 from stepstats.trace.making import deferred, make_trace
 from stepstats.trace.model import Trace, changed
 from stepstats.trace.schema import STEP_KEY, conform
@@ -49,8 +50,13 @@ def _collectives(
 
 
 def _with_kinds(steps: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
-    """A step with a backward pass or an update trains. Any other could be one of several kinds."""
+    """A step that compiles has that kind, whatever else it does. Otherwise the reader's kind
+    stands, or a step with a backward pass or an update trains. Any other is not known."""
+    compiles = ops.lazy().filter(compiler.is_compiling).select(STEP_KEY).unique().collect()
+    steps = steps.join(
+        compiles.with_columns(first=pl.lit("compile")), STEP_KEY, "left", maintain_order="left"
+    )
     trains = (pl.col("phase") == "backward") | (pl.col("phase") == "optimizer")
     found = ops.lazy().filter(trains).group_by(STEP_KEY).agg(found=pl.lit("train")).collect()
     steps = steps.join(found, on=STEP_KEY, how="left", maintain_order="left")
-    return steps.with_columns(kind=pl.coalesce("kind", "found")).drop("found")
+    return steps.with_columns(kind=pl.coalesce("first", "kind", "found")).drop("first", "found")

@@ -60,6 +60,7 @@ class Trace:
     inputs: _OnFirstUse = _OnFirstUse()
     collectives: _OnFirstUse = _OnFirstUse()
     counters: _OnFirstUse = _OnFirstUse()
+    interruptions: _OnFirstUse = _OnFirstUse()
 
     @property
     def buffers(self) -> Buffers:

@@ -130,6 +130,15 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "time_ns": Int,
         "value": pl.Float64(),
     },
+    "interruptions": {
+        "rank": Int,
+        "step": Int,
+        "kind": Text,
+        "line": Text,
+        "reason": Text,
+        "cause": Text,
+        "duration_ns": Int,
+    },
 }
 
 # Columns that hold a row number of another table, by the table that they point into.

@@ -37,7 +37,7 @@ _CARRIED: dict[str, dict[str, pl.DataType]] = {
     "warnings": {"text": pl.String()},
 }
 # Tables and columns that the first exports of this version do not have.
-_ADDED_TABLES = {"runs", "devices", "inputs", "collectives", "counters"}
+_ADDED_TABLES = {"runs", "devices", "inputs", "collectives", "counters", "interruptions"}
 _ADDED = {"kind", "boundary", "probe_ns", "previous_end_ns", "needless_growth_bytes", "growth_op"}
 _ADDED |= {"counted_bytes", "counted_op", "counter_doubt"}
 _ADDED |= {"planned_bytes", "planned_held_bytes", "unplanned_bytes"}

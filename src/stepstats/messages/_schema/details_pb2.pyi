@@ -750,6 +750,53 @@ class Details(_message.Message):
         def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
 
     @_typing.final
+    class Interruption(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STEP_FIELD_NUMBER: _builtins.int
+        KIND_FIELD_NUMBER: _builtins.int
+        LINE_FIELD_NUMBER: _builtins.int
+        REASON_FIELD_NUMBER: _builtins.int
+        CAUSE_FIELD_NUMBER: _builtins.int
+        DURATION_NS_FIELD_NUMBER: _builtins.int
+        step: _builtins.int
+        kind: _builtins.str
+        line: _builtins.str
+        reason: _builtins.str
+        cause: _builtins.str
+        duration_ns: _builtins.int
+        def __init__(
+            self,
+            *,
+            step: _builtins.int = ...,
+            kind: _builtins.str = ...,
+            line: _builtins.str | None = ...,
+            reason: _builtins.str | None = ...,
+            cause: _builtins.str | None = ...,
+            duration_ns: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "_duration_ns", b"_duration_ns", "_line", b"_line", "_reason", b"_reason", "cause", b"cause", "duration_ns", b"duration_ns", "line", b"line", "reason", b"reason"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "_duration_ns", b"_duration_ns", "_line", b"_line", "_reason", b"_reason", "cause", b"cause", "duration_ns", b"duration_ns", "kind", b"kind", "line", b"line", "reason", b"reason", "step", b"step"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__cause: _TypeAlias = _typing.Literal["cause"]  # noqa: Y015
+        _WhichOneofArgType__cause: _TypeAlias = _typing.Literal["_cause", b"_cause"]  # noqa: Y015
+        _WhichOneofReturnType__duration_ns: _TypeAlias = _typing.Literal["duration_ns"]  # noqa: Y015
+        _WhichOneofArgType__duration_ns: _TypeAlias = _typing.Literal["_duration_ns", b"_duration_ns"]  # noqa: Y015
+        _WhichOneofReturnType__line: _TypeAlias = _typing.Literal["line"]  # noqa: Y015
+        _WhichOneofArgType__line: _TypeAlias = _typing.Literal["_line", b"_line"]  # noqa: Y015
+        _WhichOneofReturnType__reason: _TypeAlias = _typing.Literal["reason"]  # noqa: Y015
+        _WhichOneofArgType__reason: _TypeAlias = _typing.Literal["_reason", b"_reason"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__cause) -> _WhichOneofReturnType__cause | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__duration_ns) -> _WhichOneofReturnType__duration_ns | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__line) -> _WhichOneofReturnType__line | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__reason) -> _WhichOneofReturnType__reason | None: ...
+
+    @_typing.final
     class LongName(_message.Message):
         """A long `module`, `gap_module` or `label`. Rows hold its abbreviation in its place."""
 
@@ -866,6 +913,7 @@ class Details(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     COLLECTIVES_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
+    INTERRUPTIONS_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     rank: _builtins.int
     has_tables: _builtins.bool
@@ -902,6 +950,8 @@ class Details(_message.Message):
     def collectives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Collective]: ...
     @_builtins.property
     def counters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Counter]: ...
+    @_builtins.property
+    def interruptions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Details.Interruption]: ...
     def __init__(
         self,
         *,
@@ -923,10 +973,11 @@ class Details(_message.Message):
         inputs: _abc.Iterable[Global___Details.Input] | None = ...,
         collectives: _abc.Iterable[Global___Details.Collective] | None = ...,
         counters: _abc.Iterable[Global___Details.Counter] | None = ...,
+        interruptions: _abc.Iterable[Global___Details.Interruption] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "allocators", b"allocators", "collectives", b"collectives", "counters", b"counters", "devices", b"devices", "edges", b"edges", "failures", b"failures", "format_version", b"format_version", "has_tables", b"has_tables", "inputs", b"inputs", "long_names", b"long_names", "ops", b"ops", "rank", b"rank", "run", b"run", "runs", b"runs", "steps", b"steps", "tensors", b"tensors", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "allocators", b"allocators", "collectives", b"collectives", "counters", b"counters", "devices", b"devices", "edges", b"edges", "failures", b"failures", "format_version", b"format_version", "has_tables", b"has_tables", "inputs", b"inputs", "interruptions", b"interruptions", "long_names", b"long_names", "ops", b"ops", "rank", b"rank", "run", b"run", "runs", b"runs", "steps", b"steps", "tensors", b"tensors", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
