@@ -91,6 +91,18 @@ class Job:
         self._exit_if_asked()
         return result
 
+    def note_ended(self, unit: str, kind: type[Window], call: Call) -> None:
+        """As `run`, on any thread, for a call that is over. Calls that overlap take turns here."""
+        with self._turn:
+            # Only the script's thread may end another runtime's window.
+            if self.on_script_thread() or self.unit in (None, unit):
+                self.run(unit, kind, call)
+
+    def watch_signals(self) -> None:
+        """Only the script's thread can. So call this early if steps may end on other threads."""
+        if self.on_script_thread() and not self._endings.watches_signals:
+            attempt(self._endings.watch_signals, "SIGTERM would lose the steps", self.warn)
+
     def restart(self, unit: str, kind: type[Window], number: int = 0, /, **facts: Any) -> None:
         """Begin step `number` now. Any steps so far were of a lesser kind, and will be replaced."""
         self._change_unit(unit)
@@ -173,10 +185,11 @@ class Job:
         # What a step is in this script, once that is known.
         self.unit: str | None = None
         self.steps = Steps(self.plan, self._save, self.warn, one_step=False)
+        self._turn = threading.RLock()
         self._name = identity.new_id()
         self._run: dict[str, Any] = {}
         self._place = identity.ALONE
-        self._ran_out = self._has_finished = False
+        self._ran_out = self._has_finished = self._has_told_of_unsaved = False
         self._saved: list[Path] = []
         self._read_peaks: ReadPeaks | None = None
         self._replaced: list[Path] = []
@@ -184,8 +197,9 @@ class Job:
         self._stand_ins: dict[str | None, Path] = {}
 
     def _change_unit(self, unit: str) -> None:
-        self.steps.discard()
-        self.unit, self._has_finished = unit, False
+        with self._turn:
+            self.steps.discard()
+            self.unit, self._has_finished = unit, False
         self.steps = Steps(self.plan, self._save, self.warn, one_step=False)
         self._run = identity.describe_process(self._settings["launched_ns"])
         self._run |= {"unit": unit, "launch": self._settings["launch"]}
@@ -196,7 +210,8 @@ class Job:
         if not self._has_finished:
             self._note_place()
         self._endings.resume()
-        if self.steps.finished and not self.steps.has_unsaved_steps:
+        # On another thread our handler has to stay. A signal still ends the job.
+        if self.steps.finished and not self.steps.has_unsaved_steps and self.on_script_thread():
             self._endings.stop_watching_signals()
         self._guard_unsaved_steps()
         if self.steps.finished and not self._has_finished:
@@ -206,13 +221,19 @@ class Job:
             self._write_status()
 
     def _guard_unsaved_steps(self) -> None:
-        if not self._endings.watches_signals and self.steps.has_unsaved_steps:
-            attempt(self._endings.watch_signals, "SIGTERM would lose the steps", self.warn)
+        can_watch = not self._endings.watches_signals and self.on_script_thread()
+        if (can_watch or not self._has_told_of_unsaved) and self.steps.has_unsaved_steps:
+            self.watch_signals()
             self._write_status()
 
     def _exit_if_asked(self) -> None:
         if self.steps.finished and self._settings["exit_when_done"]:
-            raise Finished(0)
+            if self.on_script_thread():
+                raise Finished(0)
+            # An exception would end only this thread.
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            os._exit(0)
 
     def _note_place(self) -> None:
         # By the time that steps are saved, the job may have left its process group.
@@ -240,7 +261,8 @@ class Job:
         # Python keeps the exception that ended the script.
         if (error := getattr(sys, "last_value", None)) is not None:
             self.steps.note_error(error)
-        self.steps.close()
+        with self._turn:
+            self.steps.close()
         if self._saved and self._read_peaks:
             write = partial(raw.write_ending, self._saved[-1], self._read_peaks)
             attempt(write, "a peak after the recorded steps would go unnoticed", self.warn)
@@ -251,6 +273,7 @@ class Job:
         self._start_afresh()
 
     def _write_status(self) -> None:
+        self._has_told_of_unsaved = self.steps.has_unsaved_steps
         status = {
             "unit": self.unit,
             "seen": self.steps.seen,
