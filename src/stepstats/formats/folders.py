@@ -93,6 +93,8 @@ def _with_ranks(
         if traces[one.path].format == traces[other.path].format
         # Messages that start at the very same instant were given that time by a tool.
         and (traces[one.path].format != "RunMetadata" or one.start_ns != other.start_ns)
+        # A server's steps overlap.
+        and not (one.number != other.number and _of_one_run(traces[one.path], traces[other.path]))
     ]
     # The hosts of one profile share its folder, whatever their clocks say.
     hosts = [path for path in workers if path.parent.parent.name == "profile"]
@@ -119,6 +121,10 @@ def _with_ranks(
             f"order of their names: {path.name} is rank {rank}"
         )
     return traces | {path: with_key(traces[path], rank=pl.lit(n)) for path, n in moved.items()}
+
+
+def _of_one_run(one: Trace, other: Trace) -> bool:
+    return bool(set(one.runs["run"].drop_nulls()) & set(other.runs["run"]))
 
 
 def _worker(path: Path) -> str:
