@@ -18,6 +18,8 @@ from stepstats.trace.scopes import module_or_phase
 
 MIN_FACTOR = 1e-3
 MAX_LOADING_SHARE = 0.1
+# These run inside the ops of other modules and phases, and do not get faster with those.
+_GUEST_PHASES = ["communication", "recompute"]
 _NAMES = ("module", "op", "node", "phase")
 
 
@@ -43,7 +45,8 @@ def whatif(trace: Trace, speedup: Mapping[str, float]) -> WhatIf:
     """Replay the steps with the ops that match each glob made that many times faster.
 
     A glob matches a module (with its submodules), op, kernel, node or phase, and all that runs
-    inside or is launched by a match. Where several match, the last one counts.
+    inside or is launched by a match. Communication and recomputed work go by their own names, or
+    by an annotation around them. Where several match, the last one counts.
     """
     missing = missing_kernels.warnings(trace)
     trace, notes = dependencies.slowest_rank(trace)
@@ -89,20 +92,27 @@ def _matching(ops: pl.DataFrame, pattern: str) -> pl.Series:
     # Kernel names have brackets of their own, so a name also matches itself.
     whole = re.compile(f"{fnmatch.translate(pattern)}|{re.escape(pattern)}\\Z")
     inside = re.compile(fnmatch.translate(pattern + "[./]*"))
-    hits = [
-        pl.col(column).is_in(
+    hits = {
+        column: pl.col(column).is_in(
             pl.Series(
                 [v for v in values if whole.match(v) or (column == "module" and inside.match(v))],
                 dtype=pl.String,
             ).implode()
         )
         for column, values in names.items()
-    ]
-    matched = intervals.nearest(ops["parent"], ops.select(pl.any_horizontal(hits))[:, 0])
-    if not matched.count():
+    }
+    is_hit = ops.select(pl.any_horizontal(hits.values()).fill_null(False)).to_series()
+    if not is_hit.any():
         known = [*names["module"], *names["op"]][:5000]
         close = [name for name in known if pattern.strip("*") in name][:3]
         close = close or difflib.get_close_matches(pattern, known)
         hint = f"; close names: {', '.join(name[:60] for name in sorted(close))}" if close else ""
         raise StepstatsError(f"no module, op or kernel matches {pattern!r}{hint}")
-    return matched.is_not_null()
+    parent, phase = ops["parent"], ops["phase"]
+    is_guest = phase.is_in(_GUEST_PHASES).fill_null(False)
+    own_parent = parent.set(is_guest & phase.ne_missing(phase.gather(parent)), None)
+    is_annotation = ops.select(hits["op"] & (pl.col("kind") == "range")).to_series()
+    return (
+        intervals.nearest(own_parent, is_hit).is_not_null()
+        | intervals.nearest(parent, is_annotation).is_not_null()
+    )

@@ -54,9 +54,13 @@ def is_on_gloo_thread(op: pl.Expr) -> pl.Expr:
     return op.str.starts_with("gloo:")
 
 
+def is_backend_range(op: pl.Expr) -> pl.Expr:
+    return op.str.contains(_BACKEND_RANGES)
+
+
 def is_caller(op: pl.Expr) -> pl.Expr:
     """Whether a PyTorch op or range starts a collective, or waits for one."""
-    return op.str.contains(f"{_CALLERS}|^record_param_comms")
+    return op.str.contains(f"{_CALLERS}|^record_param_comms|^_?c10d_functional(_autograd)?::")
 
 
 def call_of(name: pl.Expr) -> pl.Expr:

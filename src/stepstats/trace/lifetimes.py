@@ -5,6 +5,8 @@ import polars as pl
 from stepstats.trace.schema import end_ns
 
 held_before = pl.col("alloc_ns").is_null()
+# What a buffer is that outlives its op, by the op's phase.
+_LASTING = {"forward": "activation", "recompute": "activation", "data": "input"}
 
 
 def needless_growth(reserved: pl.Expr, in_use: pl.Expr) -> pl.Expr:
@@ -23,12 +25,10 @@ def with_categories(allocations: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFram
     derived = (
         pl.when(held_before)
         .then(None)
+        .when(maker["phase"] == "communication")
+        .then(pl.lit("communication"))
         .when(outlives_op)
-        .then(
-            maker["phase"].replace_strict(
-                {"forward": "activation", "data": "input"}, default="temporary"
-            )
-        )
+        .then(maker["phase"].replace_strict(_LASTING, default="temporary"))
         .otherwise(pl.lit("temporary"))
     )
     known = [pl.col("category")] if "category" in allocations.columns else []

@@ -28,12 +28,15 @@ class _Plan(NamedTuple):
     saving_bytes: int
     cost_ns: int
     calls: int
+    is_partly_done: bool
     dropped: pl.DataFrame
 
 
 def idle_activations(step: PeakStep) -> Ranked | None:
     least_bytes = max(MIN_BYTES, MIN_SHARE * step.peak.peak_bytes)
     activations = step.held.filter(category="activation").drop_nulls(["module", "free_ns"])
+    made_in = step.trace.ops["phase"].gather(activations["op_id"])
+    activations = activations.filter(made_in.ne_missing("recompute"))
     if activations["bytes"].sum() < least_bytes:
         return None
     in_passes = pl.col("phase").is_in(["forward", "backward"]) & pl.col("module").is_not_null()
@@ -48,11 +51,13 @@ def idle_activations(step: PeakStep) -> Ranked | None:
     ):
         held.update(dict.fromkeys(_scopes(name), size))
 
+    done = _already_checkpointed(step.ops)
     plans = []
     for module, size in held.most_common(MAX_CANDIDATES):
         members = {name: within[module] for name, within in scopes.items() if module in within}
-        if size >= least_bytes and members:
-            plans.append(_plan(step, module, _calls(host, members)))
+        left = {name: member for name, member in members.items() if member not in done}
+        if size >= least_bytes and left:
+            plans.append(_plan(step, module, _calls(host, left), len(left) < len(members)))
     best_bytes = max((plan.saving_bytes for plan in plans), default=0)
     if best_bytes < least_bytes:
         return None
@@ -69,6 +74,8 @@ def idle_activations(step: PeakStep) -> Ranked | None:
     idle_bytes = int(idle["bytes"].sum())
     which = f"each of {plan.module}" if "*" in plan.module else plan.module
     which = "each layer of the model" if plan.module == "*" else which
+    if plan.is_partly_done:
+        which += " that is not checkpointed yet"
     if plan.module in lists:
         which += " (or, if it is only a list, the code that calls its members)"
     return ranked(
@@ -84,6 +91,17 @@ def idle_activations(step: PeakStep) -> Ranked | None:
         saving_bytes=plan.saving_bytes,
         cost_ns=plan.cost_ns,
     )
+
+
+def _already_checkpointed(ops: pl.DataFrame) -> set[str]:
+    """The modules, at any level, most of whose forward ops are run again."""
+    calls: dict[str, Counter[str]] = {"forward": Counter(), "recompute": Counter()}
+    counted = ops.filter(pl.col("phase").is_in(list(calls)), kind="op").drop_nulls("module")
+    for module, phase, count in counted.group_by("module", "phase").len().rows():
+        calls[phase].update(dict.fromkeys(_scopes(module).values(), count))
+    return {
+        name for name, count in calls["recompute"].items() if 2 * count > calls["forward"][name]
+    }
 
 
 def _scopes(module: str) -> dict[str, str]:
@@ -118,7 +136,7 @@ def _calls(host: pl.DataFrame, members: dict[str, str]) -> pl.DataFrame:
     )
 
 
-def _plan(step: PeakStep, module: str, calls: pl.DataFrame) -> _Plan:
+def _plan(step: PeakStep, module: str, calls: pl.DataFrame, is_partly_done: bool) -> _Plan:
     """Replay the step with each call's inner activations dropped, and made again for backward."""
     forward = calls.filter(phase="forward").select(
         "call", "member", called_ns="start_ns", returned_ns="end_ns"
@@ -179,4 +197,5 @@ def _plan(step: PeakStep, module: str, calls: pl.DataFrame) -> _Plan:
         .join(redone, on="call")
     )
     tops = levels[step.position(rises["again_ns"]) - 1] + rises["rise_bytes"].to_numpy()
-    return _Plan(module, step.saving_bytes(np.append(levels, tops)), cost_ns, len(redone), dropped)
+    saving_bytes = step.saving_bytes(np.append(levels, tops))
+    return _Plan(module, saving_bytes, cost_ns, len(redone), is_partly_done, dropped)

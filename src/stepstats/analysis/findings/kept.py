@@ -28,7 +28,9 @@ def kept_buffers(step: PeakStep) -> Ranked | None:
     peak = step.peak
     least_bytes = max(MIN_BYTES, MIN_SHARE * peak.peak_bytes)
     # What was there before the step and stays, such as a data set, may serve a later one.
-    held = step.held.filter(~is_model_state, ~lifetimes.held_before)
+    # And it is not the job that holds on to buckets and gathered shards.
+    is_own = ~is_model_state & pl.col("category").ne_missing("communication")
+    held = step.held.filter(is_own, ~lifetimes.held_before)
     if held["bytes"].sum() < least_bytes or step.reads.is_empty():
         return None
     # Buffers come and go as the host runs, however far behind it an accelerator is.

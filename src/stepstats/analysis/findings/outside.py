@@ -21,7 +21,7 @@ def between_ops(trace: Trace, times: StepTimes) -> Ranked | None:
     # outside all of them.
     if not ops["gap_module"].count():
         return None
-    busy = is_work | (pl.col("phase") == "data")
+    busy = is_work | pl.col("phase").is_in(["data", "communication"])
     work = ops.select(*STEP_KEY, "id", "start_ns", end_ns).filter(ops.select(busy).to_series())
     stalls = gaps.in_steps(work, times.periods).filter(pl.col("gap_ns") >= MIN_GAP_NS)
     # A gap costs nothing while a device is busy, with whichever step.

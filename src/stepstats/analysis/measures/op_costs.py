@@ -36,6 +36,19 @@ def owners(ops: pl.DataFrame) -> pl.Series:
     return ops.select(pl.when(is_device_work).then(launcher).fill_null(pl.col("id"))).to_series()
 
 
+def _beside_the_step(ops: pl.DataFrame) -> pl.Series:
+    """What runs on a thread that only communicates, if the waits for it are in the trace.
+
+    It costs the step only those waits, so its own time would count them twice.
+    """
+    kind, communicates = pl.col("kind"), pl.col("phase").eq_missing("communication")
+    has_waits = (kind == "transfer").any() & (communicates & (kind == "range")).any()
+    if not ops.select(has_waits).item():
+        return pl.repeat(False, len(ops), eager=True)
+    apart = communicates.all() & (kind == "transfer").any()
+    return ops.select(apart.over("rank", "device", "lane")).to_series()
+
+
 def per_op(trace: Trace) -> pl.DataFrame:
     """A row per op with what it alone cost, so that rows can be summed in any grouping.
 
@@ -60,7 +73,7 @@ def per_op(trace: Trace) -> pl.DataFrame:
         "flops",
         "moved_bytes",
         owner=owners(ops),
-        self_ns=pl.when(is_host).then("self_ns").otherwise(0),
+        self_ns=pl.when(is_host & ~_beside_the_step(ops)).then("self_ns").otherwise(0),
         device_ns=device_ns,
         allocated_bytes=allocated_bytes,
     ).with_columns(

@@ -27,6 +27,13 @@ IGNORED_CATEGORIES = [
     "cuda_profiler_range",
 ]
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
+# Our own name for a wait that is inferred from a pause. PyTorch has no event for it.
+WAIT = "(inferred wait for a collective)"
+# The ranges in which FSDP gathers parameters and scatters gradients.
+_SHARDING = (
+    r"^(FSDP::(\w*gather|\w*p(re|ost)_|\w*prefetch)|FullyShardedDataParallel\.(_|rate_limiter))"
+)
+_REDUCER = r"^torch(::distributed::|\.distributed\.ddp\.)reducer::"
 _DISPATCHED = r"^\w+::[\w.]+$"
 _COMPILED = r"^(CompiledFunction(Backward)?$|## Call CompiledFxGraph)"
 _op = pl.col("op")
@@ -44,14 +51,25 @@ compiled_graph = _op.str.extract(r"^## Call CompiledFxGraph (\w+)")
 # The name that an op has in a graph.
 graph_name = _op.str.replace(_BACKWARD_PREFIX, "evaluate_").str.replace("^aten::", "")
 # An op that can be a node of the dataflow graph: a dispatcher op, or a compiled region.
-is_node = _op.str.contains(_DISPATCHED) | _op.str.contains(_COMPILED)
+is_node = _op.str.contains(f"{_DISPATCHED}|{_COMPILED}") & ~_op.str.starts_with("FSDP::")
+# An op or range that starts a collective, prepares one or waits for one.
+communicates = collectives.is_caller(_op) | _op.str.contains(_SHARDING) | (_op == WAIT)
+# A call's only flag is `async_op`. Where none was recorded, it is taken to block.
+blocks_until_done = _op.str.starts_with("c10d::") & ~pl.col("input_values").str.contains(
+    '"True"'
+).fill_null(False)
+# The ops in this one write a gradient into one of DDP's buckets.
+fills_bucket = _op.str.contains(f"{_REDUCER}(mul_out|copy_)$")
 # What an op's name says about its part in a step.
 TRAITS = {
     "is_node": is_node,
     "wraps_backward": _op.str.starts_with(_BACKWARD_PREFIX),
     "named_backward": _op.str.contains(r"^\w+Backward\d*$|^torch::autograd::"),
     "stores_gradient": _op.str.ends_with("AccumulateGrad"),
-    "communicates": collectives.is_caller(_op),
+    "moves_gradient": _op.str.contains(_REDUCER),
+    "communicates": communicates,
+    # Such a range can stay open around other work, until its collective is done.
+    "spans_collective": collectives.is_backend_range(_op),
     "loads_data": _op.str.starts_with("enumerate(DataLoader)"),
     "optimizes": _op.str.starts_with("Optimizer."),
 }

@@ -5,6 +5,7 @@ import polars as pl
 
 from stepstats.dialects.pytorch import flops
 from stepstats.dialects.pytorch import ops as meanings
+from stepstats.formats.pytorch import recompute, waits
 from stepstats.trace import intervals
 from stepstats.trace.schema import is_device_work, is_host
 
@@ -26,14 +27,15 @@ _on_host = pl.col("on_host")
 
 def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     """Add `id`, `parent`, `placement`, `phase`, `node`, FLOPs and `forward` (a backward op's
-    forward op), keeping the order of rows.
+    forward op), keeping the order of rows. Waits for a collective get rows of their own.
 
     `events` has the `module` and `line` that Python was in when each ran. Backward ops get those
-    of their forward op instead. `correlation` ties device work to its launch, and `external_id`
-    ties either to an op. `sequence` and `forward_thread` tie a backward op to its forward op.
-    `input_shapes`, `input_types` and `input_values` are JSON lists with an entry per argument.
+    of their forward op instead, and communication has no module. `correlation` ties device work to
+    its launch, and `external_id` ties either to an op. `sequence` and `forward_thread` tie a
+    backward op to its forward op. `input_shapes`, `input_types` and `input_values` are JSON lists
+    with an entry per argument.
     """
-    ops = events.with_columns(id=pl.int_range(pl.len()))
+    ops = waits.with_waits(events).with_columns(id=pl.int_range(pl.len()))
     ops = ops.hstack(_by_distinct(ops["op"], **meanings.TRAITS))
     ops = ops.hstack(_by_distinct(ops["kind"], **_KIND_TRAITS))
     ops = ops.with_columns(parent=_parents(ops))
@@ -43,12 +45,23 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     )
     backward_root = intervals.nearest(ops["parent"], ops.select(_is_backward_root(ops))[:, 0])
     forward = _forward_ops(ops)
+    redone = _until_backward(ops, recompute.starts(ops, backward_root), backward_root)
+    ops = ops.with_columns(module=recompute.own_modules(ops, redone, backward_root, forward))
+    own_line = intervals.inherit(ops["parent"], ops["line"]) if ops["line"].count() else ops["line"]
     ops = ops.with_columns(
-        _in_forward(ops, name, backward_root, forward) for name in ("module", "line")
+        _in_forward(ops, name, backward_root, forward, redone) for name in ("module", "line")
     )
     node = intervals.outermost(ops["parent"], ops["on_host"] & ops["is_node"])
-    phase = _phases(ops, backward_root, forward, node)
-    ops = ops.with_columns(phase=phase, placement=_placements(ops, node), forward=forward)
+    phase = _phases(ops, backward_root, forward, node, redone)
+    # A collective serves many modules, and only happens to start in the hook of one.
+    communicates = phase == "communication"
+    ops = ops.with_columns(
+        module=ops["module"].set(communicates, None),
+        line=own_line.zip_with(communicates, ops["line"]),
+        phase=phase,
+        placement=_placements(ops, node),
+        forward=forward,
+    )
     ops = ops.with_columns(node=_node_names(ops)).drop(*meanings.TRAITS, *_KIND_TRAITS)
     return flops.with_flops(ops)
 
@@ -64,6 +77,12 @@ def dataflow_nodes(ops: pl.DataFrame) -> pl.Series:
     """For each op, the outermost dispatcher op or compiled region that it is part of, or null."""
     is_node = _by_distinct(ops["op"], is_node=meanings.is_node)[:, 0]
     return intervals.outermost(ops["parent"], ops.select(is_host)[:, 0] & is_node)
+
+
+def fills_bucket(ops: pl.DataFrame) -> pl.Series:
+    """Whether what each op writes to is one of DDP's buckets."""
+    fills = _by_distinct(ops["op"], fills=meanings.fills_bucket)[:, 0]
+    return fills.gather(ops["parent"]).fill_null(False)
 
 
 def _numbered(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
@@ -150,11 +169,22 @@ def _lanes_of_threads(makers: pl.DataFrame, backward: pl.DataFrame) -> dict[int,
     return lanes
 
 
-def _in_forward(ops: pl.DataFrame, name: str, root: pl.Series, forward: pl.Series) -> pl.Series:
+def _until_backward(ops: pl.DataFrame, marked: pl.Series, backward_root: pl.Series) -> pl.Series:
+    """Whether each op is `marked`, or inside one that is with no other part of a step between."""
+    if not marked.any():
+        return marked
+    stops = (backward_root == ops["id"]).fill_null(False) | ops["optimizes"]
+    return marked.gather(intervals.nearest(ops["parent"], marked | stops)).fill_null(False)
+
+
+def _in_forward(
+    ops: pl.DataFrame, name: str, root: pl.Series, forward: pl.Series, redone: pl.Series
+) -> pl.Series:
     """Column `name`, with each backward op's value taken from its forward op."""
     if not ops[name].count():
         return ops[name]
-    own = intervals.inherit(ops["parent"], ops[name])
+    is_stated = ops[name].is_not_null() | redone & ops["on_host"]
+    own = ops[name].gather(intervals.nearest(ops["parent"], is_stated))
     roots = (
         ops.select("id", "stores_gradient", "lane", "start_ns", value=own.gather(forward))
         .filter(root == ops["id"])
@@ -165,24 +195,65 @@ def _in_forward(ops: pl.DataFrame, name: str, root: pl.Series, forward: pl.Serie
     previous = pl.when(~stores).then(pl.int_range(pl.len())).forward_fill().over("lane")
     roots = roots.with_columns(value=pl.col("value").gather(previous).over("lane"))
     linked = _spread(roots["value"], roots["id"], len(ops)).gather(root)
-    # Checkpointing reruns modules inside a backward op. Those keep their own value.
-    rerun = own.is_not_null() & own.ne_missing(own.gather(root))
-    return own.zip_with(root.is_null() | rerun, linked).alias(name)
+    # What is recomputed keeps its own value, as does the user's code in a hook.
+    is_own = redone | own.is_not_null() & own.ne_missing(own.gather(root))
+    return own.zip_with(root.is_null() | is_own, linked).alias(name)
+
+
+def _communicates(ops: pl.DataFrame, backward_root: pl.Series) -> pl.Series:
+    """Whether each op starts, prepares, carries out or waits for a collective."""
+    marked = ops["communicates"] & ~ops["spans_collective"] | (ops["kind"] == "collective")
+    marked |= ops["lane"].is_in(waits.communication_lanes(ops).implode())
+    # DDP's hook, which may compress a bucket, runs last in the op that stores a gradient.
+    starts = ops["parent"].filter(
+        ops["communicates"] & ops["stores_gradient"].gather(ops["parent"])
+    )
+    if len(starts):
+        in_hook = (
+            ops.select("id", "parent", "is_op", "moves_gradient")
+            .filter(pl.col("parent").is_in(starts.implode()))
+            .filter(pl.col("moves_gradient").cum_max().over("parent"))
+            .filter("is_op", ~pl.col("moves_gradient"))
+        )
+        marked = marked.scatter(in_hook["id"], True)
+    return _until_backward(ops, marked, backward_root)
+
+
+def _on_autograd_thread(ops: pl.DataFrame, backward_root: pl.Series) -> pl.Series:
+    """On an accelerator, PyTorch runs the backward pass on threads that do nothing else."""
+    leads = recompute.records_gradients | pl.col("optimizes") | pl.col("loads_data")
+    lanes = (
+        ops.select("lane", "on_host", backward=backward_root.is_not_null(), leads=leads)
+        .filter("on_host")
+        .group_by("lane")
+        .agg(pl.col("backward").any(), leads=(pl.col("leads") & ~pl.col("backward")).any())
+        .filter("backward", ~pl.col("leads"), pl.col("leads").any())
+    )
+    return ops["lane"].is_in(lanes["lane"].implode())
 
 
 def _phases(
-    ops: pl.DataFrame, backward_root: pl.Series, forward: pl.Series, node: pl.Series
+    ops: pl.DataFrame,
+    backward_root: pl.Series,
+    forward: pl.Series,
+    node: pl.Series,
+    redone: pl.Series,
 ) -> pl.Series:
     def phase(name: str) -> pl.Expr:
         return pl.lit(name, _PHASES)
 
     within_data = intervals.nearest(ops["parent"], ops["loads_data"]).is_not_null()
+    # Callbacks run after the last node, such as DDP's copies from its buckets.
+    is_outermost = pl.col("parent").is_null() & ~pl.col("optimizes")
+    ends_backward = is_outermost & _on_autograd_thread(ops, backward_root)
     marks = ops.select(
-        pl.when(pl.col("communicates") | (pl.col("kind") == "collective"))
+        pl.when(pl.col("communicates") | _communicates(ops, backward_root))
         .then(phase("communication"))
+        .when(redone)
+        .then(phase("recompute"))
         .when("loads_data")
         .then(phase("data"))
-        .when(backward_root == pl.col("id"))
+        .when((backward_root == pl.col("id")) | pl.col("moves_gradient") | ends_backward)
         .then(phase("backward"))
         # An optimizer that takes a closure runs the model inside its step.
         .when(pl.col("module").is_not_null() & backward_root.is_null() & ~within_data)
@@ -221,7 +292,7 @@ def _node_names(ops: pl.DataFrame) -> pl.Series:
     first = parts.with_row_index().select(pl.col("index").min().over(parts.columns)).to_series()
     distinct = first.unique()
     prefix = pl.col("phase").replace_strict(
-        {"backward": "gradients/", "optimizer": "optimizer/"}, default=""
+        {"backward": "gradients/", "recompute": "recompute/", "optimizer": "optimizer/"}, default=""
     )
     scope = pl.col("module").str.replace(r" \(self\)$", "").str.replace_all(".", "/", literal=True)
     half = _MAX_SCOPE_LENGTH // 2
