@@ -14,7 +14,7 @@ import torch
 
 from .. import objects
 from ..faults import reraise_the_jobs
-from . import internals
+from . import distributed, internals
 from .modules import Modules
 
 _Profile = torch.autograd.profiler.profile
@@ -60,7 +60,7 @@ class Census:
     def look_at_gradients(self, leaves: Iterable[torch.Tensor] | None = None) -> None:
         with internals.plain_tensors():
             for leaf in _alive(self._leaves) if leaves is None else leaves:
-                if leaf.is_leaf and (gradient := leaf.grad) is not None:
+                if _is_leaf(leaf) and (gradient := leaf.grad) is not None:
                     self._sight(gradient, "gradient", "grad", id(leaf))
 
     def look_at_state(self) -> None:
@@ -88,7 +88,7 @@ class Census:
         self._watchers.clear()
 
     def _count(self, tensors: list[torch.Tensor]) -> None:
-        leaves = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+        leaves = [tensor for tensor in tensors if tensor.requires_grad and _is_leaf(tensor)]
         self._leaves = list(map(weakref.ref, leaves))
         # A gradient has no Python object until someone asks for it.
         tensors += [gradient for leaf in leaves if (gradient := leaf.grad) is not None]
@@ -107,12 +107,19 @@ class Census:
             if tensor.is_cpu:
                 self._watchers.append(weakref.KeyedRef(storage, stamp, len(seen) - 1))
             device = devices.setdefault(tensor.device, len(devices))
-            self.held.extend((device, storage.data_ptr(), storage.nbytes(), tensor.is_leaf))
+            self.held.extend((device, storage.data_ptr(), storage.nbytes(), _is_leaf(tensor)))
 
     def _look_at_parameters(self, modules: list[torch.nn.Module]) -> None:
         with internals.plain_tensors():
             for tensor in _own_tensors(modules):
                 self._sight(tensor, "parameter", None, id(tensor))
+            # A module that is gathered just now holds the whole parameter in place of its shard.
+            for module in modules:
+                for shard, whole, gathered in distributed.sharded_parameters(module):
+                    for owner in (id(shard), id(whole)):
+                        self._sight(shard, "parameter", None, owner)
+                    for tensor in gathered:
+                        self._sight(tensor, "communication", "gathered", id(shard))
 
     def _look_at_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         with internals.plain_tensors():
@@ -126,11 +133,22 @@ class Census:
     def _sight(
         self, tensor: torch.Tensor, category: str | None, label: str | None = None, owner: int = 0
     ) -> None:
-        if (storage := _storage_of(tensor)) is not None:
-            shape = () if tensor.is_nested else tensor.shape
-            kind = self.kinds.setdefault((tensor.device, tensor.dtype, *shape), len(self.kinds))
+        for part, storage in _parts_of(tensor):
+            shape = () if part.is_nested else part.shape
+            kind = self.kinds.setdefault((part.device, part.dtype, *shape), len(self.kinds))
             purpose = self.purposes.setdefault((category, label), len(self.purposes))
             self.sightings.extend((time.time_ns(), storage.data_ptr(), kind, purpose, owner))
+
+
+def _parts_of(
+    tensor: torch.Tensor, depth: int = 4
+) -> Iterator[tuple[torch.Tensor, torch.UntypedStorage]]:
+    """The tensor with its memory, or those that it wraps, such as a DTensor's local shard."""
+    if (storage := _storage_of(tensor)) is not None:
+        yield tensor, storage
+    elif depth and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        for inner in distributed.wrapped_tensors(tensor):
+            yield from _parts_of(inner, depth - 1)
 
 
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -143,6 +161,15 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     except RuntimeError as error:
         reraise_the_jobs(error)
         return None
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError as error:
+        # A view whose base has changed under it, as FSDP's parameters do, may refuse to say.
+        reraise_the_jobs(error)
+        return False
 
 
 def _among(found: list[Any], base: type) -> list[Any]:

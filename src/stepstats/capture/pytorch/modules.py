@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from . import internals
+from . import distributed, internals
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+# Where torch.compile, FSDP and checkpointing keep the module that they wrap.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 class Modules:
@@ -28,7 +30,7 @@ class Modules:
         while pending:
             if id(module := pending.pop()) not in self.numbers:
                 self._references.append(weakref.KeyedRef(module, self._on_death, id(module)))
-                self._described.append({"class": type(module).__name__})
+                self._described.append({"class": distributed.class_name(module)})
                 self.numbers[id(module)] = len(self._described) - 1
                 new.append(module)
                 pending += internals.module_parts(module)[0].values()
@@ -55,10 +57,10 @@ class Modules:
 
     def _describe(self, module: torch.nn.Module) -> None:
         children, tensors = internals.module_parts(module)
-        wrapped = "module" if isinstance(module, _WRAPPERS) else "_orig_mod"
+        wrapped = ("module",) if isinstance(module, _WRAPPERS) else _WRAPPED
         with internals.plain_tensors():
             self._described[self.numbers[id(module)]] |= {
                 "children": {name: self.numbers[id(child)] for name, child in children.items()},
-                "wraps": wrapped if wrapped in children else None,
+                "wraps": next((name for name in wrapped if name in children), None),
                 "tensors": {name: (id(t), t.numel()) for name, t in tensors.items()},
             }

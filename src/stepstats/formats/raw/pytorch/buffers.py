@@ -4,6 +4,7 @@ import polars as pl
 
 from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.pytorch import ops as pytorch_ops
+from stepstats.formats.raw.pytorch import unreported
 from stepstats.trace import lifetimes
 
 
@@ -13,19 +14,30 @@ def to_tables(
     held: pl.DataFrame,
     sightings: pl.DataFrame,
     parameters: pl.DataFrame,
+    inputs: pl.DataFrame | None = None,
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Allocations, each with its `address` and dataflow `node`, and allocators."""
+    uses = _uses_with_ranks(ops, inputs)
+    seen = sightings.select("device", "address", "time_ns")
+    if uses is not None:
+        held = pl.concat([held, unreported.older_buckets(uses, memory, held)])
+        seen = pl.concat([seen, uses.select(seen.columns)])
+    memory = unreported.with_other_threads(memory, seen, held)
     allocations, allocators = pytorch_memory.to_buffers(memory, held)
     node = pytorch_ops.dataflow_nodes(ops).gather(allocations["op_id"])
     maker = pytorch_ops.allocating_ops(ops, allocations["op_id"])
     allocations = allocations.with_columns(id=pl.int_range(pl.len()), node=node)
 
     # The longest-lived purpose wins: a parameter passed to a module is not an input.
-    precedence = pl.Enum(["parameter", "optimizer state", "gradient", "cache", "input"])
+    precedence = pl.Enum(
+        ["parameter", "optimizer state", "gradient", "communication", "cache", "input"]
+    )
+    sighted = located(sightings.drop_nulls("category"), allocations).drop_nulls("allocation")
+    if uses is not None:
+        uses = located(uses.filter(pl.col("fills_bucket") | pl.col("is_sent")), allocations)
+        sighted = _with_communication(sighted, uses, ops["phase"].gather(maker))
     purposes = (
-        located(sightings.drop_nulls("category"), allocations)
-        .drop_nulls("allocation")
-        .join(parameters, on="owner", how="left", maintain_order="left")
+        sighted.join(parameters, on="owner", how="left", maintain_order="left")
         .sort(pl.col("category").cast(precedence), maintain_order=True)
         .unique("allocation", keep="first")
         .select(
@@ -54,7 +66,49 @@ def to_tables(
         module=pl.col("module").fill_null(ops["module"].gather(maker)),
         line=ops["line"].gather(maker),
     )
+    if uses is not None:
+        # Such as a whole gradient, which FSDP keeps only until it has scattered it.
+        is_sent = pl.col("id").is_in(uses["allocation"].drop_nulls().implode())
+        allocations = allocations.with_columns(
+            category=pl.when(is_sent, category="temporary")
+            .then(pl.lit("communication"))
+            .otherwise("category")
+        )
     return allocations, allocators
+
+
+def _uses_with_ranks(ops: pl.DataFrame, inputs: pl.DataFrame | None) -> pl.DataFrame | None:
+    """The tensors that ops took, and whether to communicate. None if no op did."""
+    communicates = ops["phase"] == "communication"
+    if inputs is None or not communicates.any():
+        return None
+    users = ops.select(
+        "kind",
+        "external_id",
+        time_ns="start_ns",
+        is_sent=communicates,
+        fills_bucket=pytorch_ops.fills_bucket(ops),
+    ).filter(kind="op")
+    return inputs.join(users.unique("external_id", keep="first"), on="external_id").with_columns(
+        pl.col("fills_bucket") & pl.col("writes")
+    )
+
+
+def _with_communication(
+    sighted: pl.DataFrame, uses: pl.DataFrame, made_in: pl.Series
+) -> pl.DataFrame:
+    """Add DDP's buckets. A gathered parameter is only a copy of its shards, so is no parameter."""
+    buckets = uses.filter("fills_bucket").select(
+        pl.col("allocation").drop_nulls().unique(),
+        category=pl.lit("communication"),
+        label=pl.lit("gradient bucket"),
+    )
+    gathered = sighted.filter(category="communication")["allocation"].implode()
+    is_copy = pl.col("allocation").is_in(gathered) | (
+        made_in.gather(sighted["allocation"]) == "communication"
+    )
+    sighted = sighted.filter(~(is_copy & (pl.col("category") == "parameter")).fill_null(False))
+    return pl.concat([sighted, buckets], how="diagonal")
 
 
 def located(tensors: pl.DataFrame, allocations: pl.DataFrame) -> pl.DataFrame:
