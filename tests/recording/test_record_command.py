@@ -66,11 +66,11 @@ def test_exit_ends_a_module_after_the_last_step(tmp_path):
     assert counts(tmp_path)["aten::relu"] == 2
 
 
-def test_without_an_optimizer_a_step_is_a_module_call(tmp_path):
+def test_without_an_optimizer_a_step_is_one_round_of_module_calls(tmp_path):
     result = record(tmp_path, "for _ in range(9): torch.nn.MSELoss()(model(x), x[:, :1])")
     assert result.returncode == 0
     assert counts(tmp_path)["aten::linear"] == 10
-    assert "aten::mse_loss" not in counts(tmp_path)
+    assert counts(tmp_path)["aten::mse_loss"] == 5
 
 
 def test_calls_before_training_are_not_its_steps(tmp_path):

@@ -30,6 +30,14 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def caller() -> FrameType | None:
+    """The innermost running function that is not ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(OUR_FOLDER):
+        frame = frame.f_back
+    return frame
+
+
 def is_ours(function: Any) -> bool:
     code = getattr(function, "__code__", None)
     return code is not None and code.co_filename.startswith(OUR_FOLDER)
@@ -79,7 +87,7 @@ def writing_nothing_back(trace: TraceFunction) -> TraceFunction:
 
 def untraced(work: Callable[..., object], *args: Any) -> None:
     """Keep a trace function from slowing our own work. Python 3.10 has no call for that."""
-    if TRACING_COPIES_VARIABLES:
+    if TRACING_COPIES_VARIABLES or sys.gettrace() is None:
         work(*args)
         return
     thread = ctypes.c_void_p(_thread_state())

@@ -170,8 +170,6 @@ class Steps:
         window = self._window
         return window if window and window.steps and window.steps[-1] is self.running else None
 
-    _watching = watching
-
     def _watch(self, kind: Callable[[], type[Window]], step: Step, call: Call | None) -> None:
         window_class = kind()
         if type(self._window) is not window_class or not self._window.steps:

@@ -57,10 +57,12 @@ class Iteration:
         self._modules = {first.module_id}
         self._by_place = {first.place: [first]}
 
+    def has_in_loop(self, call: ModelCall) -> bool:
+        return self._loop is not None and self._loop.has(call.place)
+
     def take(self, call: ModelCall) -> Relation:
         """A call that is within it becomes part of it."""
-        is_known = call.module_id in self._modules
-        if (not self._loop.has(call.place)) if self._loop else is_known:
+        if not self.has_in_loop(call) and (self._loop or call.module_id in self._modules):
             return Relation.ELSEWHERE
         # A module that is made anew in each iteration comes round as well.
         earlier = self._by_place.setdefault(call.place, [])

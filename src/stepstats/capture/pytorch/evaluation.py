@@ -5,6 +5,7 @@ gradients are switched off or `eval()` is called at a place where training did n
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from .. import frames, places
 from ..job import Job
 from ..patches import Patches
-from . import calls, devices, hooks, internals
+from . import calls, devices, hooks, internals, keras
 from .calls import Iteration, ModelCall, Relation
 from .window import OBSERVER, Observer, TorchWindow
 
@@ -28,14 +29,22 @@ _MAX_FALSE_ALARMS = 100
 
 
 class Evaluation(Observer):
-    def __init__(self, job: Job, on_done: Callable[[], None]) -> None:
-        """`on_done` is called when nothing more is wanted of the job."""
-        self._job, self._on_done = job, on_done
+    def __init__(self, job: Job, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when an evaluation after the window begins or ends."""
+        self._job, self._on_change = job, on_change
+        self._patches = Patches()
+        # Whether someone else is numbering the steps.
+        self.counts_by_updates = True
         # The calls that training makes, in earlier steps and in this one.
         self._routine: set[Any] = set()
         self._in_this_step: set[Any] = set()
+        self._is_past_first = False
         self._trained: set[int] = set()
+        # Where training switches gradients off, in any kept step and in this one.
         self._known_switches: set[places.Place] = set()
+        self._switches_in_step: Counter[places.Place] = Counter()
+        # One that an optimizer passes once in a step. After the window it numbers the steps.
+        self._counting_switch: places.Place | None = None
         self._may_begin = self._is_waiting = self._is_busy = self._awaits_switch = False
         self._iteration: Iteration | None = None
         self._taken = self._false_alarms = 0
@@ -45,17 +54,17 @@ class Evaluation(Observer):
     def is_under_way(self) -> bool:
         return self._iteration is not None
 
-    def hook(self, patches: Patches) -> None:
-        hooks.on_gradient_switch(self._job, patches, self._on_switch)
-        # Not `train`, which calls itself for every submodule.
-        hooks.after(self._job, patches, torch.nn.Module, "eval", lambda *_: self._on_switch(False))
-
     def wait_for_one(self) -> None:
         self._is_waiting = True
 
     def on_restart(self) -> None:
         self._job.steps.cache[OBSERVER] = self
         self._is_waiting, self._iteration = False, None
+        if not self._patches:
+            job, patches = self._job, self._patches
+            hooks.on_gradient_switch(job, patches, self._on_switch)
+            # Not `train`, which calls itself for every submodule.
+            hooks.after(job, patches, torch.nn.Module, "eval", lambda *_: self._on_switch(False))
 
     def on_update(self, may_end: bool) -> None:
         self._lookout.stop()
@@ -65,10 +74,12 @@ class Evaluation(Observer):
             self._job.begin(TorchWindow, kept=False, is_extra=not self._job.steps.finished)
         self._may_begin = may_end
         if may_end:
+            once = [place for place, count in self._switches_in_step.items() if count == 1]
+            self._counting_switch = next(reversed(once), self._counting_switch)
+            self._switches_in_step.clear()
             # A check of the model before training would pass for routine.
-            is_first = self._job.steps.seen <= 1
-            self._routine = self._in_this_step | (set() if is_first else self._routine)
-            self._in_this_step = set()
+            self._routine = self._in_this_step | (self._routine if self._is_past_first else set())
+            self._in_this_step, self._is_past_first = set(), self._job.steps.seen > 0
 
     def on_call(self, frame: FrameType) -> None:
         if not self._is_busy and hooks.is_the_script(self._job):
@@ -101,14 +112,14 @@ class Evaluation(Observer):
         elif evaluates and self._may_record():
             self._begin(call)
         elif not evaluates:
-            self._lookout.stop()
+            if call.has_gradients or self.is_under_way:
+                self._lookout.stop()
             if self.is_under_way:
                 self._finish()
                 # If a window opens inside the optimizer's closure, it misses where that began.
-                in_update = any(one.f_code is internals.OPTIMIZER_STEP for one in frames.stack())
-                is_partial = in_update and not job.steps.has_window and not job.steps.finished
+                is_partial = _is_in_update() and not job.steps.has_window and not job.steps.finished
                 job.begin(TorchWindow, **({"kept": False, "is_extra": True} if is_partial else {}))
-            self._in_this_step.add(_key(call))
+            self._in_this_step.update([_key(call, call.place), _key(call, call.place[-1:])])
             self._trained.update([call.module_id] if call.is_training else [])
             self._may_begin &= not call.has_gradients
 
@@ -117,8 +128,12 @@ class Evaluation(Observer):
         if left_training and not call.has_gradients:
             return True
         # A teacher, or a target network, runs without gradients in every step.
-        is_new = bool(self._routine) and _key(call) not in self._routine
-        return is_new and (left_training or not call.has_gradients)
+        is_routine = not self._routine or _key(call, call.place) in self._routine
+        if is_routine or (call.has_gradients and not left_training):
+            return False
+        # Training's own line may have been reached by another way, or evaluation may share it.
+        is_shared = self._iteration is not None and self._iteration.has_in_loop(call)
+        return is_shared or _key(call, call.place[-1:]) not in self._routine
 
     def _may_record(self) -> bool:
         step = self._job.steps.running
@@ -134,6 +149,7 @@ class Evaluation(Observer):
             # Nothing of training has run in it, and the first batch was loaded in it.
             step.kind, step.boundary, step.is_extra = "eval", calls.BOUNDARY, True
         else:
+            self._on_change()
             self._begin_step()
 
     def _go_on(self, iteration: Iteration, call: ModelCall) -> None:
@@ -167,7 +183,8 @@ class Evaluation(Observer):
 
     def _stop_waiting(self) -> None:
         self._is_waiting = False
-        self._on_done()
+        self._patches.undo()
+        self._on_change()
 
     def _on_switch(self, has_gradients: bool) -> None:
         if not self._job.on_script_thread():
@@ -181,7 +198,12 @@ class Evaluation(Observer):
         step = self._job.steps.running
         if self.is_under_way or not (self._is_waiting or (step and step.kept)):
             return
-        place = places.of(sys._getframe(), _SWITCH_DEPTH)
+        place = places.of(frames.caller(), _SWITCH_DEPTH)
+        if not self._is_waiting and _is_in_update():
+            self._switches_in_step[place] += 1
+        elif place == self._counting_switch and not self.counts_by_updates:
+            self._lookout.stop()
+            self._job.next(TorchWindow)
         if place in self._known_switches:
             return
         self._known_switches.add(place)
@@ -217,5 +239,12 @@ class _Lookout:
             sys.settrace(None)
 
 
-def _key(call: ModelCall) -> Any:
-    return call.module_id, call.place, call.is_training, call.has_gradients
+def _is_in_update() -> bool:
+    return any(
+        frame.f_code is internals.OPTIMIZER_STEP or keras.is_update(frame)
+        for frame in frames.stack()
+    )
+
+
+def _key(call: ModelCall, place: places.Place) -> Any:
+    return call.module_id, place, call.is_training, call.has_gradients

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import frames
 from ..job import Job
 from ..patches import Patches
 from . import internals
@@ -19,7 +20,9 @@ def is_the_script(job: Job) -> bool:
 def after(job: Job, patches: Patches, owner: Any, name: str, action: Callable[..., object]) -> None:
     """After each call of a function, call `action` with its positional arguments."""
     original = getattr(owner, name)
-    act: Any = internals.never_compiled(lambda *args: patches and job.guarded(action, *args))
+    act: Any = internals.never_compiled(
+        lambda *args: patches and job.guarded(frames.untraced, action, *args)
+    )
 
     @internals.not_compiled_itself
     @functools.wraps(original)

@@ -1,16 +1,13 @@
 """The steps of a script that has no optimizer: the iterations of its loop around a model."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import torch
 
 from .. import frames
-from ..faults import OUR_FOLDER
 from ..identity import MODULE_CALL
 from ..job import Job
 from ..patches import Patches
@@ -120,7 +117,7 @@ class Inference:
         if (self._saw_model and not is_model) or not self._job.claim(MODULE_CALL):
             return
         self._saw_model |= is_model
-        call = ModelCall(module, _caller())
+        call = ModelCall(module, frames.caller())
         call.look_at(args, kwargs)
         kind = generation.kind_of(call, self._last_calls.get(call.module_id), kwargs)
         call.decodes = kind == "decode"
@@ -210,10 +207,3 @@ class Inference:
     ) -> None:
         if has_one and isinstance(window := self._job.steps.watching(), TorchWindow):
             window.look_at_cache(self._caches.in_call(model, values, named))
-
-
-def _caller() -> FrameType | None:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(OUR_FOLDER):
-        frame = frame.f_back
-    return frame

@@ -78,6 +78,8 @@ class Rounds:
             # The optimizer before this one turns out to have been in an inner loop.
             inner = places.loops(last.place)[:1] if is_new and self._turn else []
             corrects = self._last_ended or any(not loop.has(update.place) for loop in inner)
+            if corrects:
+                self._final.clear()
         else:
             self._final.update([last] if last else [])
             self._in_iteration, self._updates_in_iteration = set(), set()

@@ -27,15 +27,14 @@ class Training:
         self._job, self._stop_inference = job, stop_inference
         self._is_training = self._updated_in_backward = False
         self._rounds = Rounds()
-        # The optimizers of the update that is under way, and those that ended the last step.
+        # The optimizers of the update that is under way.
         self._updating: set[int] = set()
-        self._ended_last: set[int] = set()
         # When the optimizer last finished, until that update has been judged.
         self._updated_ns: int | None = None
         # When the last update finished, if it was not known to end its step.
         self._undecided_ns: int | None = None
         self._patches = Patches()
-        self._evaluation = Evaluation(job, self._patches.undo)
+        self._evaluation = Evaluation(job, self._hook_or_unhook)
         # An optimizer that was sent to another process is not made there, but unpickled.
         for name in ("__init__", "__setstate__"):
             self._after(torch.optim.Optimizer, name, self._on_new_optimizer)
@@ -54,6 +53,18 @@ class Training:
         # Module calls may have been only a check before training, which is what was wanted.
         if self._is_training:
             self._evaluation.wait_for_one()
+            self._hook_or_unhook()
+
+    def _hook_or_unhook(self) -> None:
+        """After the window, updates matter only if they may still change what a step is, or end
+        an evaluation."""
+        is_needed = self._rounds.is_learning or self._evaluation.is_under_way
+        is_needed |= not self._job.steps.finished
+        if not is_needed:
+            self._patches.undo()
+        elif not self._patches:
+            self._watch_updates()
+        self._evaluation.counts_by_updates = is_needed
 
     def _on_new_optimizer(self, optimizer: Any, *_: Any) -> None:
         if hooks.is_the_script(self._job):
@@ -82,7 +93,6 @@ class Training:
             self._after(torch.autograd, internals.RUN_BACKWARD, self._on_backward)
         # It skips the optimizer when gradients overflow, which would merge two iterations.
         self._after(torch.amp.GradScaler, "step", self._on_scaled_update)
-        self._evaluation.hook(self._patches)
 
     def _restart(self, number: int = 0, **facts: Any) -> None:
         self._job.restart(_UNIT, TorchWindow, number, **facts)
@@ -114,9 +124,6 @@ class Training:
         outermost = [frame for frame in frames.stack() if _encloses_update(frame)][-1:]
         if not outermost or getattr(outermost[0].f_trace, "ends_step", False):
             return
-        if self._only_counts():
-            self._count()
-            return
         frame, tracer = outermost[0], sys.gettrace()
         # Python drops a trace function when a signal handler raises, so an end can be missed.
         missed_ns, self._updated_ns = self._updated_ns, time.time_ns()
@@ -136,18 +143,6 @@ class Training:
         if lends_tracer:
             sys.settrace(trace_nothing)
 
-    def _only_counts(self) -> bool:
-        """After the window, steps are only numbered, so that an evaluation can say when it came."""
-        is_busy = self._rounds.is_learning or self._evaluation.is_under_way
-        return self._job.unit == _UNIT and self._job.steps.finished and not is_busy
-
-    def _count(self) -> None:
-        updated, self._updating = self._updating, set()
-        self._evaluation.on_update(may_end=True)
-        # A scaler and the optimizer inside it report the same update.
-        if sum(map(_updates, frames.stack())) <= 1 and updated & self._ended_last:
-            self._job.next(TorchWindow)
-
     def _judge(self, caller: FrameType | None, missed_ns: int | None) -> None:
         job, updated, self._updating = self._job, self._updating, set()
         if job.unit != _UNIT:
@@ -165,14 +160,14 @@ class Training:
         if (step := job.steps.running) and verdict.optimizers > 1:
             step.boundary = f"one iteration, in which {verdict.optimizers} optimizers step"
         self._undecided_ns = None if verdict.ends else time.time_ns()
-        if verdict.may_end:
-            self._ended_last = updated
         if verdict.ends:
             job.next(TorchWindow)
         elif verdict.may_end:
             job.reach()
         elif step:
             step.reached_ns = None
+        if job.steps.finished:
+            self._hook_or_unhook()
 
     def _is_undecided(self) -> bool:
         """False if an evaluation has ended that step since."""
@@ -180,9 +175,7 @@ class Training:
         return step is not None and step.start_ns < (self._undecided_ns or 0)
 
 
-def _updates(frame: FrameType) -> bool:
-    return frame.f_code is internals.OPTIMIZER_STEP or hooks.is_wrapper(frame)
-
-
 def _encloses_update(frame: FrameType) -> bool:
-    return _updates(frame) or internals.enters_compiled_code(frame.f_code)
+    code = frame.f_code
+    is_optimizer = code is internals.OPTIMIZER_STEP or hooks.is_wrapper(frame)
+    return is_optimizer or internals.enters_compiled_code(code)
