@@ -2,7 +2,6 @@
 
 import json
 
-import polars as pl
 import pytest
 from recorded_jobs import Job
 
@@ -191,10 +190,14 @@ def test_a_checkpoint_is_rerun_in_its_own_modules(tmp_path, reentrant):
         LOOP,
     )
     job.unharmed()
-    backward = job.trace().ops.filter(phase="backward", step=4).sort("start_ns")
-    for op, modules in [("aten::tanh", ["1", "3"]), ("aten::tanh_backward", ["3", "1"])]:
-        assert backward.filter(op=op)["module"].unique(maintain_order=True).to_list() == modules
-    assert not backward.filter(pl.col("op") == "aten::mm")["module"].has_nulls()
+    ops = job.trace().ops.filter(step=4).sort("start_ns")
+    for op, phase, modules in [
+        ("aten::tanh", "recompute", ["1", "3"]),
+        ("aten::tanh_backward", "backward", ["3", "1"]),
+    ]:
+        own = ops.filter(op=op, phase=phase)
+        assert own["module"].unique(maintain_order=True).to_list() == modules
+    assert not ops.filter(op="aten::mm", phase="backward")["module"].has_nulls()
 
 
 def test_a_recorder_has_the_devices_peak_too(tmp_path):

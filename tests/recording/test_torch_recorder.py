@@ -121,7 +121,7 @@ def test_checkpointed_modules_are_rerun_in_backward(tmp_path, reentrant):
     x = torch.ones(3, 4, requires_grad=True)
     trace = record(tmp_path, lambda: checkpoint(net, x, use_reentrant=reentrant).sum().backward())
     backward = trace.ops.filter(phase="backward")
-    assert "first" in backward.filter(op="aten::addmm")["module"]
+    assert "first" in trace.ops.filter(op="aten::addmm", phase="recompute")["module"]
     assert set(backward.filter(op="aten::mm")["module"]) == {"first", "Net (self)", "rest.1"}
 
 

@@ -124,7 +124,7 @@ def critical_pieces(graph: dependencies.Graph) -> pl.DataFrame:
         .then(pl.lit("between ops"))
         .when(pl.col("phase") == "data")
         .then(pl.lit("loading data"))
-        .when(kind.is_in(["collective", "transfer"]))
+        .when(kind.is_in(["collective", "transfer"]) | (pl.col("phase") == "communication"))
         .then(pl.lit("communication"))
         .when(kind == "sync")
         .then(pl.lit("syncs"))

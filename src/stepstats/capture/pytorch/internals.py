@@ -184,13 +184,15 @@ class Profiler:
                 continue
             name, number, inputs = event.name, event.correlation_id, fields.inputs
             written = _written_arguments(name, len(inputs))
+            rows_before = len(rows)
             for position, value in enumerate(inputs):
                 for tensor in value if type(value) is list else (value,):
                     if type(tensor) is tensor_type and (address := tensor.storage_data_ptr):
                         kind = kind_of((tensor.device, tensor.dtype, *tensor.sizes), len(kinds))
                         add([number, address, position in written, kind])
-            # What runs inside one of PyTorch's own ops touches only that op's arguments.
-            if not name.startswith("aten::"):
+            # What runs inside one of PyTorch's own ops touches only that op's arguments. If none
+            # has memory, as with DTensors, the ops inside it take the tensors that they wrap.
+            if not name.startswith("aten::") or len(rows) == rows_before:
                 pending += filter(_EXTERNAL_ID, event.children)
                 if not _PLAIN_NAME.fullmatch(name):
                     self.odd_names[number] = name

@@ -16,7 +16,7 @@ from .. import frames, objects, resident
 from ..faults import CaptureError, attempt
 from ..patches import Patches
 from ..window import Call, Context, ReadPeaks, Step, Window
-from . import devices, internals, peaks
+from . import devices, distributed, internals, peaks
 from .census import Census
 from .tracer import CALLS_PER_CHECK, Listener, Tracer
 
@@ -96,6 +96,7 @@ class TorchWindow(Window, Listener):
             self._tracer = self._tracer_of_this_thread()
             self._profiler = internals.Profiler()
             self._profiler.start(self._kernels_of, self._make_way)
+            distributed.count_memory_on_every_thread(self._patches)
         if self._accelerator:
             self._follow_recomputation()
         self._opened_cpu_ns = time.thread_time_ns()

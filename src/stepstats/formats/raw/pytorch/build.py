@@ -63,10 +63,10 @@ class _Whole:
         events = _with_names(events, dict(self._stored["odd_names"]))
         self._ops = ops = pytorch_ops.to_ops(self._placed_in_source(events))
         self._memory, self._failures = export.memory_events(ops)
+        self._inputs = inputs = observed.inputs()
         self._allocations, self._allocators = buffers.to_tables(
-            ops, self._memory, observed.held(), observed.sightings, observed.parameters
+            ops, self._memory, observed.held(), observed.sightings, observed.parameters, inputs
         )
-        self._inputs = observed.inputs()
         self._stated = self._stated_tables(export)
         self._warnings = export.warnings + [_PREFETCHED] * self._stored["loader_got_ahead"]
         self._warnings += [_NO_DATAFLOW] * (self._inputs is None)
