@@ -11,7 +11,6 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.client.session import BaseSession
 
-from ..faults import attempt
 from ..job import Job
 from ..patches import Patches
 from ..step_functions import Function, StepFunctions
@@ -28,17 +27,12 @@ the script with python:
     recorder = stepstats.Recorder("runs/base", skip=2, steps=3)  # after `import stepstats`
     loss = recorder.run(train_step, batch)  # was: train_step(batch)
 
-Here train_step is a tf.function. In place of model.fit, call recorder.run(model.train_on_batch, x,
-y) for a few batches, which also works under run_eagerly.
+Here train_step must be a tf.function. In place of model.fit, call
+recorder.run(model.train_on_batch, x, y) for a few batches, which also works under run_eagerly.
 
 For op times alone, with nothing installed, put a few steps under
 `with tf.profiler.experimental.Profile("logs"):` and give stepstats the .xplane.pb file in logs."""
-_TRAINS_EAGERLY = """\
-The script computes gradients eagerly, and no tf.function updates the weights, so nothing shows
-where one step ends. Put the step under @tf.function, or turn run_eagerly off.
-
-"""
-# Of the functions that mark no step, TensorFlow makes these for its own purposes.
+# TensorFlow makes these functions for its own purposes.
 _ITS_OWN = ("initialize_variables", "tf_function_save", "tf_function_restore")
 
 
@@ -73,12 +67,14 @@ class _Functions:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._steps = StepFunctions(job, "tensorflow", FunctionWindow, common.wait, ADVICE)
+        self._steps = StepFunctions(
+            job, "tensorflow", FunctionWindow, common.wait, ADVICE, finds_evaluation=True
+        )
         # A tf.function has a graph for each signature. Graphs that do alike are one function.
         self._by_graph: dict[bytes, Function] = {}
         self._by_effects: dict[internals.Effects, Function] = {}
         self._updaters: set[Function] = set()
-        self._is_in_call = self._trains_eagerly = False
+        self._is_in_call = False
 
     def hook(self) -> None:
         patches = Patches()
@@ -88,23 +84,28 @@ class _Functions:
     def _around(self, graph: Any, arguments: Sequence[Any], call: Callable[[], Any]) -> Any:
         if self._is_in_call or not self._job.on_script_thread() or not tf.executing_eagerly():
             return call()
-        self._is_in_call = True
-        try:
-            is_new = graph.name not in self._by_graph
-            if is_new:
-                learn = functools.partial(self._learn, graph, arguments)
-                attempt(learn, "a tf.function is not taken for training", self._job.warn)
-            function = self._by_graph.setdefault(graph.name, Function("tf.function"))
-            # One that sets the weights just once, as on loading them, is no part of a loop.
-            if function in self._updaters and (function.differentiates or function.calls):
-                function.updates = True
-            if not self._could_mark_steps(function):
-                return call()
+        # Under an eager tape, a function is a part of the model, and may run many times a step.
+        if internals.is_under_tape():
+            return call()
+        is_new = graph.name not in self._by_graph
+        if is_new:
+            self._by_graph[graph.name] = Function("tf.function")
+            self._job.guarded(self._learn, graph, arguments)
+        function = self._by_graph[graph.name]
+        if function.name in _ITS_OWN:
+            return call()
+        # One that sets the weights just once, as on loading them, is no part of a loop.
+        if function in self._updaters and (function.differentiates or function.calls):
+            function.updates = True
+
+        def run(*_: Any) -> Any:
+            # A graph has just been traced when it is first called, and that call optimises it.
             if is_new:
                 self._steps.note_compile()
-            return self._steps.call(function, Call(lambda *_: call(), (graph, *arguments), {}))
-        finally:
-            self._is_in_call = False
+            return call()
+
+        given = Call(run, (graph, *arguments), {})
+        return self._as_outermost(lambda: self._steps.call(function, given))
 
     def _learn(self, graph: Any, arguments: Sequence[Any]) -> None:
         effects = internals.effects(graph, arguments)
@@ -112,32 +113,20 @@ class _Functions:
         function = self._by_graph[graph.name] = self._by_effects.setdefault(effects, new)
         if effects.updated_ids:
             self._updaters.add(function)
-
-    def _could_mark_steps(self, function: Function) -> bool:
-        """Under an eager tape, a function is a part of the model, which may run many times."""
-        if function.name in _ITS_OWN or internals.is_under_tape():
-            return False
-        return function.differentiates or function in self._updaters or not self._trains_eagerly
+        trains = (each for each in self._by_effects if each.differentiates or each.updated_ids)
+        trained_ids = frozenset().union(*(each.weight_ids for each in trains))
+        for each, known in self._by_effects.items():
+            known.runs_weights = each.has_products and not trained_ids.isdisjoint(each.weight_ids)
 
     def _around_gradients(self, call: Callable[[], Any]) -> Any:
         if self._is_in_call or not self._job.on_script_thread():
             return call()
-        if not self._trains_eagerly:
-            self._trains_eagerly = True
-            attempt(self._drop_the_guess, "steps may not be those of training", self._job.warn)
+        self._job.guarded(self._steps.note_eager_gradients)
+        return self._as_outermost(call)
+
+    def _as_outermost(self, call: Callable[[], Any]) -> Any:
         self._is_in_call = True
         try:
             return call()
         finally:
             self._is_in_call = False
-
-    def _drop_the_guess(self) -> None:
-        """A function that only helps, as with a metric, does not show where a step ends."""
-        job, functions = self._job, self._by_effects.values()
-        if job.steps.finished or any(function.standing for function in functions):
-            return
-        if job.unit in (f"{function.name} call" for function in functions):
-            job.steps.discard()
-            job.unit, job.steps.seen = None, 0
-        job.advice["tensorflow"] = _TRAINS_EAGERLY + ADVICE
-        job._write_status()

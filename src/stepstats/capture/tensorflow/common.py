@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from . import internals
+
 # The same error type also stands for a full disk, or too many open files.
 _ABOUT_MEMORY = re.compile(r"OOM when|[Oo]ut of memory|[Ff]ailed to allocate")
 
@@ -30,6 +32,19 @@ def wait() -> None:
     """A call returns once its work is queued on an accelerator. On a CPU it is done by then."""
     if accelerators(device.name for device in tf.config.list_logical_devices()):
         tf.test.experimental.sync_devices()
+
+
+def without_constants(profile: bytes) -> bytes:
+    """A profile holds XLA's programs, and they hold the arrays that their functions close over."""
+    if b"Hlo Proto" not in profile:
+        return profile
+    space = internals.parsed_profile(profile)
+    for plane in space.planes:
+        for metadata in plane.event_metadata.values() if plane.name == "/host:metadata" else ():
+            for stat in metadata.stats:
+                if stat.bytes_value:
+                    stat.bytes_value = internals.program_without_constants(stat.bytes_value)
+    return bytes(space.SerializeToString())
 
 
 def drop_values(graph: Any) -> None:

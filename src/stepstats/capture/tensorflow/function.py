@@ -12,8 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..faults import CaptureError, attempt
+from ..loading import Sampler
 from ..patches import Patches
-from ..window import Call, Context, Step, Window
+from ..window import DEVICE_PEAK, Call, Context, ReadPeaks, Step, Window
 from . import common, internals
 from .calls import Called, Calls
 from .observed import MARK, PROFILE_FILE, Dispatch, FunctionStep, Graph, Variable
@@ -50,6 +51,7 @@ class FunctionWindow(Window):
         self._profiler: Any = None
         self._patches = Patches()
         self._profile: bytes | None = None
+        self._sampler: Sampler | None = None
 
     def open(self, step: Step, call: Call | None) -> None:
         if not internals.is_eager_and_synchronous():
@@ -63,10 +65,13 @@ class FunctionWindow(Window):
             self._profiler = internals.start_profiler(folder.name, self._patches, self._give_way)
             with tf.profiler.experimental.Trace(MARK):
                 pass
+            self._sampler = Sampler() if call is None else None
 
     def begin(self, step: Step, call: Call | None) -> None:
         self._stop_watching()  # The step before may have raised.
         watched = _Watched(Calls(only_failures=not step.kept), is_turn=call is None)
+        if self._sampler:
+            self._sampler.note_loop()
         if step.kept:
             watched.earlier_peak_bytes = _peak_bytes()
         self._watched[step.number] = self._running = watched
@@ -108,6 +113,8 @@ class FunctionWindow(Window):
     def close(self) -> None:
         self._stop_watching()
         self._patches.undo()
+        if self._sampler:
+            self._sampler.stop()
         if (folder := self._profile_folder) is None:
             return
         if (profiler := self._profiler) is not None:
@@ -121,13 +128,21 @@ class FunctionWindow(Window):
 
     def forget(self) -> None:
         self._stop_watching()
+        self._patches.undo()
 
     def write(self, folder: Path, steps: list[Step]) -> dict[str, Any]:
         if self._profile is not None:
-            (folder / PROFILE_FILE).write_bytes(self._profile)
+            has_values = self.plan.record_partition_graphs
+            profile = self._profile if has_values else common.without_constants(self._profile)
+            (folder / PROFILE_FILE).write_bytes(profile)
         graphs = _Graphs(folder, self)
         described = {s.number: self._describe(self._watched[s.number], graphs) for s in steps}
-        return {"steps": described, "graphs": graphs.written}
+        waits = list(self._sampler.waits) if self._sampler else []
+        return {"steps": described, "graphs": graphs.written, "waits": waits}
+
+    def peak_reader(self) -> ReadPeaks:
+        so_far = _peak_bytes()  # The job may reset its counter before it ends.
+        return lambda: [(DEVICE_PEAK, *peak) for peak in [*so_far.items(), *_peak_bytes().items()]]
 
     def devices(self) -> list[dict[str, Any]]:
         calls = [call for each in self._watched.values() for call in each.calls.dispatches]

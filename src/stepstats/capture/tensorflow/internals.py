@@ -5,7 +5,7 @@ Each is imported where it is used, so that a version which lacks one loses only 
 
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +22,7 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 T = TypeVar("T")
 
 _GRADIENT = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
+_PRODUCT = re.compile("MatMul|Conv|Einsum|RNN")
 
 
 class Effects(NamedTuple):
@@ -29,7 +30,9 @@ class Effects(NamedTuple):
 
     name: str
     differentiates: bool
-    # The handles of the trainable variables that it writes.
+    has_products: bool
+    # The handles of the trainable variables that it uses, and of those that it writes.
+    weight_ids: frozenset[int]
     updated_ids: frozenset[int]
 
 
@@ -99,13 +102,25 @@ def effects(function: Any, arguments: Sequence[Any]) -> Effects:
         if argument.dtype == tf.resource and position not in read_only
     }
     weights = (v for v in variables(None, [function]) if v.trainable and v.dtype.is_floating)
-    updated = frozenset(written.intersection(weight.handle._id for weight in weights))
-    return Effects(function.graph.name, _differentiates(function), updated)
+    ids = frozenset(weight.handle._id for weight in weights)
+    nodes = list(_nodes(function))
+    return Effects(
+        function.graph.name,
+        differentiates=any(_GRADIENT.search(node.name) for node in nodes),
+        has_products=any(_PRODUCT.search(node.type) for node in nodes),
+        weight_ids=ids,
+        updated_ids=ids & written,
+    )
 
 
-def _differentiates(function: Any) -> bool:
-    names = (op.name for op in function.graph.get_operations())
-    return any(map(_GRADIENT.search, names)) or any(map(_differentiates, function.children))
+def _nodes(function: Any) -> Iterator[Any]:
+    """With those of its loops, branches and calls."""
+    seen, todo = set(), [function]
+    while todo:
+        if (each := todo.pop()).name not in seen:
+            seen.add(each.name)
+            todo += each.children
+            yield from each.graph.get_operations()
 
 
 def start_profiler(folder: str, patches: Patches, give_way: Callable[[], None]) -> Any:
@@ -129,6 +144,22 @@ def start_profiler(folder: str, patches: Patches, give_way: Callable[[], None]) 
 
     patches.replace(library, "ProfilerSession", new_session)
     return session
+
+
+def parsed_profile(profile: bytes) -> Any:
+    from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+    return XSpace.FromString(profile)
+
+
+def program_without_constants(program: bytes) -> bytes:
+    from tensorflow.compiler.xla.service.hlo_pb2 import HloProto
+
+    message = HloProto.FromString(program)
+    for computation in message.hlo_module.computations:
+        for instruction in computation.instructions:
+            instruction.ClearField("literal")
+    return bytes(message.SerializeToString())
 
 
 def watch_eager_ops(patches: Patches, on_op: Callable[..., None]) -> None:

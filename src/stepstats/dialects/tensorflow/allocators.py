@@ -2,8 +2,10 @@
 
 import polars as pl
 
-# oneDNN's allocator takes smaller buffers from another, which keeps no count.
-ONEDNN, ONEDNN_LEAST_COUNTED_BYTES = "mklcpu", 256 << 10
+# The names that recordings give to the counters.
+COUNTER = "TensorFlow's allocator"
+# oneDNN's allocator takes buffers under 256 KiB from another, which keeps no count.
+ONEDNN, ONEDNN_COUNTER = "mklcpu", "oneDNN's allocator, for buffers of 256 KiB or more"
 
 
 def is_of_tensors(allocator: pl.Expr) -> pl.Expr:

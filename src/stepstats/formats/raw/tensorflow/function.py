@@ -5,22 +5,24 @@ from collections.abc import Iterator
 import msgspec
 import polars as pl
 
+from stepstats.capture.loading import Wait
 from stepstats.capture.tensorflow.observed import PROFILE_FILE, FunctionStep, Graph
 from stepstats.capture.window import Step
 from stepstats.dialects.allocators import device_of_allocator
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.dialects.tensorflow.allocators import ONEDNN, ONEDNN_LEAST_COUNTED_BYTES
+from stepstats.dialects.tensorflow.allocators import COUNTER, ONEDNN, ONEDNN_COUNTER
+from stepstats.formats.raw.ending import run_peaks
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.raw.tensorflow import caveats, failure, placing
 from stepstats.formats.raw.tensorflow.dataflow import Dataflow, allocator_name
 from stepstats.formats.raw.tensorflow.profile import Profile
 from stepstats.formats.raw.tensorflow.program import Program
 from stepstats.messages import RunMetadata
+from stepstats.trace import intervals
 from stepstats.trace.schema import Int, Text, conform
 
-_COUNTER = "TensorFlow's allocator"
-# oneDNN's count stands for the peak only if what it leaves out is at most this share of it.
-_MOST_UNCOUNTED = 0.05
+# A shorter wait was seen just once or twice, which the framework's own Python can cause.
+_LEAST_WAIT_NS = 5_000_000
 _ONLY_HELD_BEFORE = (
     "a warm-up step shows only what was held before it; record with skip=0 to see what its ops held"
 )
@@ -39,6 +41,7 @@ class _Builder:
         stored = window.observed
         self._observed = msgspec.convert(stored["steps"], dict[int, FunctionStep], str_keys=True)
         self._graphs = msgspec.convert(stored["graphs"], list[Graph])
+        self._waits = msgspec.convert(stored["waits"], list[Wait])
         # By position in `graphs`.
         self._messages = {
             position: RunMetadata.FunctionGraphs.FromString((window.folder / file).read_bytes())
@@ -74,11 +77,11 @@ class _Builder:
             if observed.is_turn and not is_failure:
                 bounds |= {"start_ns": step.start_ns, "end_ns": step.end_ns}
                 bounds["previous_end_ns"] = self._previous_end_ns(step, profile)
-                tables["ops"] = _with_gap_modules(tables["ops"])
+                tables["ops"] = self._with_loading(_with_gap_modules(tables["ops"]), step)
             tables["steps"] = pl.DataFrame([bounds])
         # Capture has warned of a function whose graph it could not get.
         has_graphs = all(call.graph is not None for call in observed.dispatches if call.is_function)
-        counters = _counters(observed, profile and profile.counted_peaks(step), tables)
+        counters = _counters(observed, profile and profile.counted_peaks(step))
         tables["allocators"] = (
             tables["allocations"]
             .select("allocator", "device")
@@ -86,6 +89,7 @@ class _Builder:
             .join(counters, on="device", how="left")
             .with_columns(inferred=True, baseline_known=step.kept and has_graphs and not gaps)
         )
+        tables["counters"] = run_peaks(self._window, step)
         built = Built(step, interpreted_trace("TensorFlow", [*warnings, *gaps], **tables))
         if self._window.plan.record_partition_graphs and not is_failure:
             calls = (call for call in observed.dispatches if call.graph in self._messages)
@@ -114,6 +118,31 @@ class _Builder:
 
         return Dataflow(program, observed, profile.kernels(step), completed)
 
+    def _with_loading(self, ops: pl.DataFrame, step: Step) -> pl.DataFrame:
+        """Add the waits for a loader in Python. Those for tf.data are ops already."""
+        shortened = self._window.shortened
+        waits = pl.DataFrame(
+            [
+                (w.loader, f"{shortened(w.file)}:{w.line}", w.start_ns, w.end_ns)
+                for w in self._waits
+            ],
+            {"op": Text, "line": Text, "start_ns": Int, "end_ns": Int},
+            orient="row",
+        ).with_columns(pl.col("start_ns", "end_ns").clip(step.start_ns, step.end_ns), rank=0)
+        in_ops_ns = intervals.overlap_ns(
+            waits, ops.filter(kind="op").with_columns(rank=0), ["rank"]
+        )
+        length_ns = intervals.length_ns
+        waits = waits.filter(length_ns >= _LEAST_WAIT_NS, length_ns > 2 * in_ops_ns)
+        fixed = {"kind": "range", "phase": "data", "device": "CPU:0", "lane": "python"}
+        waits = waits.drop("rank").with_columns(
+            id=len(ops) + pl.int_range(pl.len()),
+            node="op",
+            duration_ns=length_ns,
+            **{name: pl.lit(value) for name, value in fixed.items()},
+        )
+        return pl.concat([ops, waits], how="diagonal_relaxed")
+
     def _previous_end_ns(self, step: Step, profile: Profile) -> int | None:
         """The lead-in is dropped, but says when the first kept step's turn began."""
         earlier = [one for one in self._window.watched if one.end_ns and one.number < step.number]
@@ -139,22 +168,19 @@ def _with_gap_modules(ops: pl.DataFrame) -> pl.DataFrame:
     return ops.with_columns(gap_module=pl.when(is_inside).then(pl.col("module").fill_null("")))
 
 
-def _counters(observed: FunctionStep, stated: pl.DataFrame | None, tables: Tables) -> pl.DataFrame:
+def _counters(observed: FunctionStep, stated: pl.DataFrame | None) -> pl.DataFrame:
     """By device, the allocator's own peak: from its events, or if the step set a record."""
     schema = {"device": Text, "counter_peak_bytes": Int}
     peaks = pl.DataFrame(list(observed.peak_bytes.items()), schema, orient="row")
+    has_onednn = False
     if stated is not None:
         device = device_of_allocator(pl.col("allocator"))
         peaks = pl.concat([stated.select(device=device, counter_peak_bytes="level_bytes"), peaks])
-        peaks = peaks.group_by("device").max()
-        if ONEDNN in stated["allocator"]:
-            on_host = pl.col("device") == "CPU:0"
-            is_small = pl.col("bytes") < ONEDNN_LEAST_COUNTED_BYTES
-            small_bytes = tables["allocations"].filter(on_host, is_small)["bytes"].sum()
-            peaks = peaks.filter(
-                ~on_host | (small_bytes <= _MOST_UNCOUNTED * pl.col("counter_peak_bytes"))
-            )
-    return peaks.with_columns(counter=pl.lit(_COUNTER))
+        has_onednn = ONEDNN in stated["allocator"]
+    counter = (
+        pl.when(has_onednn, device="CPU:0").then(pl.lit(ONEDNN_COUNTER)).otherwise(pl.lit(COUNTER))
+    )
+    return peaks.group_by("device").max().with_columns(counter=counter)
 
 
 def _failed_tables(flow: Dataflow, error_text: str) -> Tables:

@@ -87,9 +87,21 @@ def kernels(planes: Planes) -> pl.DataFrame:
         .with_columns(turn=pl.int_range(pl.len()).over(key[:2]))
         for end in ("Start", "Done")
     )
+    # The last kernel hands the call its result in its second event, so the profile can stop before
+    # that event has ended. Such a kernel lasted as long as the call.
+    calls = events.filter(_name == EAGER_KERNEL, line_id=caller)
+    begun = begun.with_columns(
+        returned_ns=intervals.enclosing(
+            begun.select(time_ns="start_ns", everywhere=0),
+            calls.with_columns(id=end_ns, everywhere=0),
+            ["everywhere"],
+        )
+    )
     waited = (
         begun.filter(~pl.col("async_op").is_in(RECEIVES))
-        .join(done.select(*key, done_ns="start_ns"), on=key)
+        .join(done.select(*key, done_ns="start_ns"), on=key, how="left")
+        .with_columns(pl.col("done_ns").fill_null(pl.col("returned_ns")))
+        .drop_nulls("done_ns")
         .with_columns(kernel="async_name", op="async_op", run="step_id", is_xla=False)
         .with_columns(whole_ns=(pl.col("done_ns") - pl.col("start_ns")).clip(lower_bound=0))
     )
