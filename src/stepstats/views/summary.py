@@ -46,6 +46,9 @@ def _finding(screen: Screen, number: int, finding: Finding) -> None:
     first = len(screen.lines)
     screen.say(finding["title"] + (f" ({place})." if place else "."), indent=3)
     screen.lines[first] = Text(f"{number}. ") + screen.lines[first][3:]
+    if finding["saving_ns"] is None and finding["saving_bytes"] is None:
+        screen.say(finding["change"], indent=3)
+        return
     if finding["saving_ns"] is not None:
         saving = f"up to {units.duration(finding['saving_ns'])} a step"
     else:

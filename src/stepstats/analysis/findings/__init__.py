@@ -2,7 +2,15 @@
 
 import polars as pl
 
-from stepstats.analysis.findings import checkpoint, fragmentation, growth, kept, outside, waiting
+from stepstats.analysis.findings import (
+    checkpoint,
+    compiling,
+    fragmentation,
+    growth,
+    kept,
+    outside,
+    waiting,
+)
 from stepstats.analysis.findings.finding import Finding, Ranked
 from stepstats.analysis.findings.replay import PeakStep
 from stepstats.analysis.measures import op_costs, peaks
@@ -22,10 +30,10 @@ def findings(whole: Timed, by_kind: dict[str, Timed], step_peaks: pl.DataFrame) 
     trace = whole.trace
     # An inferred lifetime ends at its last use, and says nothing of what was really held.
     measured = step_peaks.filter(~pl.col("inferred"))
-    found: list[Ranked | None] = [fragmentation.scattered(trace)]
+    found: list[Ranked | None] = [fragmentation.scattered(trace), *compiling.interrupted(whole)]
     if len(by_kind) > 1:
         found += _by_kind(whole, by_kind, measured)
-    else:
+    elif "compile" not in by_kind:
         found += [*_about_time(whole), growth.between_steps(trace, measured)]
     peak = peaks.scarcest(measured)
     if peak and peak.order is not None and peak.peak_bytes >= kept.MIN_BYTES:

@@ -83,5 +83,34 @@ class Fragmentation(TypedDict):
     node: str | None
 
 
-# A finding's `kind` is the name of its evidence's type, in lower case.
-Evidence = Input | Launches | Syncs | Python | Growth | Checkpoint | Kept | Fragmentation
+class Recompile(TypedDict):
+    """`compile_ns` is a sum over `steps`, and not per step."""
+
+    rank: int
+    reason: str | None
+    steps: list[int]
+    compile_ns: int
+
+
+class GraphBreak(TypedDict):
+    """`between_ns` is the host's time between the graphs on either side. `breaks` counts lines."""
+
+    rank: int
+    reason: str | None
+    between_ns: int | None
+    breaks: int
+
+
+# A finding's `kind` is the name of its evidence's type, in snake case.
+Evidence = (
+    Input
+    | Launches
+    | Syncs
+    | Python
+    | Growth
+    | Checkpoint
+    | Kept
+    | Fragmentation
+    | Recompile
+    | GraphBreak
+)

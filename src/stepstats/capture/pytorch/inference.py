@@ -69,6 +69,8 @@ class Inference:
         original, inference, run = torch.nn.Module.__call__, self, self._run
 
         # PyTorch's own profiler reads the module from this function's `self`.
+        # torch.compile(model) keeps it for good, and would compile it as a function of its own.
+        @internals.not_compiled_itself
         @functools.wraps(original)
         def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not inference._is_wanted(self):
@@ -79,12 +81,14 @@ class Inference:
 
         self._patches.replace(torch.nn.Module, "__call__", call)
 
+    @internals.never_compiled
     def _is_wanted(self, module: torch.nn.Module) -> bool:
         return (
             bool(self._patches)
             and hooks.is_the_script(self._job)
             and not isinstance(module, internals.LOSS)
             and devices.can_switch_profiler()
+            and not any(internals.enters_compiled_code(one.f_code) for one in frames.stack())
         )
 
     def _call_in_step(

@@ -272,23 +272,6 @@ def is_compiler(code: CodeType) -> bool:
     return code.co_filename.endswith(("convert_frame.py", "compile_fx.py"))
 
 
-def compiled_graph_types() -> list[type]:
-    inductor = _find("_inductor.output_code.CompiledFxGraph")
-    return [torch.fx.GraphModule, *filter(None, [inductor])]
-
-
-def describe_graphs(graphs: Iterable[Any]) -> dict[str, dict[str, str]]:
-    """As Python source: Dynamo's graphs by their region, and Inductor's by their cache key."""
-    before, after = {}, {}
-    for graph in graphs:
-        if isinstance(graph, torch.fx.GraphModule):
-            if region := getattr(graph, "meta", {}).get("dynamo_compile_id"):
-                before[str(region)] = graph.code
-        elif source := getattr(graph, "inductor_post_grad_graph_str", None):
-            after[str(graph._fx_graph_cache_key)] = source
-    return {"before": before, "after": after}
-
-
 def module_parts(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its children, and its own parameters and buffers. It may be only half built."""
     state = vars(module)

@@ -5,6 +5,7 @@ profiler's own stacks miss the line of an operator such as `a @ b`, which is no 
 """
 
 import os
+import re
 import sys
 import threading
 import time
@@ -20,7 +21,7 @@ import torch
 from .. import frames
 from ..faults import OUR_FOLDER, reraise_the_jobs
 from ..frames import TraceFunction
-from . import internals
+from . import compiler, internals
 from .census import Census
 
 # A function that runs more lines than this in a step is plain Python, which tracing would slow.
@@ -37,6 +38,7 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(OUR_FOLDER).parent}/")
 _STANDARD_LIBRARY = str(Path(os.__file__).parent)
 # Code that PyTorch generates, and the libraries that it compiles with.
 _GENERATED = ("<frozen", "<eval_with_key>", "torchinductor", "/sympy/", "/networkx/", "/mpmath/")
+_INDUCTORS_MODULE = re.compile(r"/c[a-z2-7]{51}\.py$")
 
 
 class Listener:
@@ -151,6 +153,8 @@ class Tracer:
         code = frame.f_code
         try:
             if code is internals.MODULE_CALL:
+                if self.saw_compiled_code and compiler.is_its_graph(frame.f_locals["self"]):
+                    return None
                 if len(self._module_stack) == 1:
                     self._listener.on_outermost_call(frame)
                     if not self._active:
@@ -256,4 +260,7 @@ def _as_trace_function(function: TraceFunction) -> TraceFunction:
 def _is_users(code: CodeType) -> bool:
     file = code.co_filename
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    # Inductor's cache can be anywhere, but its modules have names of their own.
+    if _INDUCTORS_MODULE.search(file):
+        return False
     return not (standard or file.startswith(_LIBRARIES) or any(part in file for part in _GENERATED))

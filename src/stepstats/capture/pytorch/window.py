@@ -16,7 +16,7 @@ from .. import frames, objects, resident
 from ..faults import CaptureError, attempt
 from ..patches import Patches
 from ..window import Call, Context, ReadPeaks, Step, Window
-from . import devices, distributed, internals, peaks
+from . import compiler, devices, distributed, internals, peaks
 from .census import Census
 from .tracer import CALLS_PER_CHECK, Listener, Tracer
 
@@ -228,9 +228,6 @@ class TorchWindow(Window, Listener):
         for name, numbers in columns.items():
             if numbers is not None:
                 (folder / f"{name}.int64").write_bytes(numbers)
-        graphs = None
-        if self.plan.record_partition_graphs and self._tracer.saw_compiled_code:
-            graphs = internals.describe_graphs(objects.instances(*internals.compiled_graph_types()))
         return {
             "accelerator": self._accelerator and devices.device_kind(self._accelerator.name),
             "devices": [devices.device_name(one.type, one.index) for one in census.devices],
@@ -248,7 +245,7 @@ class TorchWindow(Window, Listener):
             "untraced_steps": self._untraced_steps,
             "counters": self._counters,
             "loader_got_ahead": census.has_loader_workers and self.context.one_step,
-            "graphs": graphs,
+            "compiled": self._tracer.saw_compiled_code and compiler.describe(self.context.warn),
         }
 
     def devices(self) -> list[dict[str, Any]]:

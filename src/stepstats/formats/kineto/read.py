@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from stepstats.dialects.gpu import driver
-from stepstats.dialects.pytorch import devices, frames
+from stepstats.dialects.pytorch import compiler, devices, frames
 from stepstats.dialects.pytorch import ops as meanings
 from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import clock
@@ -60,6 +60,7 @@ def read(source: Source) -> Trace:
     export = Export(source)
     steps = export.step_markers()
     ops = pytorch_ops.to_ops(stacks.placed(export.take_events(steps), export.take_frames()))
+    ops = compiler.outside_the_model(ops)
     tables: dict[str, Table] = {"steps": steps, "edges": stream_waits(ops)}
     memory = None
     if export.has_memory:
@@ -121,7 +122,8 @@ class Export:
         spans = _among(spans, self._calls, ~meanings.is_step_marker).sort(
             "start_ns", -pl.col("duration_ns"), maintain_order=True
         )
-        return _joined(_in_steps(spans, self._calls, steps), self._calls.select(_OP_COLUMNS))
+        rows = _joined(_in_steps(spans, self._calls, steps), self._calls.select(_OP_COLUMNS))
+        return compiler.without_traced_ops(rows)
 
     def take_frames(self) -> pl.DataFrame:
         spans, self._frames = self._frames, self._frames.clear()

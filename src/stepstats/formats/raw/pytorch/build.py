@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -14,12 +13,12 @@ from stepstats.errors import StepstatsError
 from stepstats.formats.kineto.read import Export
 from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.pytorch import ops as pytorch_ops
-from stepstats.formats.raw.pytorch import buffers, compiled, counters, dataflow
+from stepstats.formats.raw.pytorch import buffers, counters, dataflow
+from stepstats.formats.raw.pytorch.compiled import Compiled
 from stepstats.formats.raw.pytorch.observed import Observed
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes
-from stepstats.trace.model import Trace
 from stepstats.trace.schema import Int, end_ns, is_host, is_work
 from stepstats.trace.tables import built
 
@@ -61,15 +60,18 @@ class _Whole:
         )
         events = _in_own_step(export.take_events(_bounds(window.watched)), window.watched)
         events = _with_names(events, dict(self._stored["odd_names"]))
-        self._ops = ops = pytorch_ops.to_ops(self._placed_in_source(events))
+        self._compiled = compiled = Compiled(window, observed)
+        events = self._placed_in_source(compiled.with_kernels(events))
+        self._ops = ops = compiled.placed(pytorch_ops.to_ops(events))
         self._memory, self._failures = export.memory_events(ops)
         self._inputs = inputs = observed.inputs()
         self._allocations, self._allocators = buffers.to_tables(
             ops, self._memory, observed.held(), observed.sightings, observed.parameters, inputs
         )
+        self._allocations = compiled.with_makers(self._allocations, ops)
         self._stated = self._stated_tables(export)
         self._warnings = export.warnings + [_PREFETCHED] * self._stored["loader_got_ahead"]
-        self._warnings += [_NO_DATAFLOW] * (self._inputs is None)
+        self._warnings += [_NO_DATAFLOW] * (self._inputs is None) + compiled.warnings
 
     def one_step(self, step: Step) -> Built:
         is_own = self._ops["step"] == step.number
@@ -90,14 +92,14 @@ class _Whole:
             "counters": pl.concat(
                 [readings.filter(step=step.number), self._observed.run_peaks(step)], how="diagonal"
             ).with_columns(step=0),
+            "interruptions": self._compiled.interruptions(step, ops),
         }
         if step.error:
             tables["failures"] = self._failure_of(step, new_id)
         bounds = {"start_ns": step.start_ns, "end_ns": _end_ns(step)}
         steps = pl.DataFrame([bounds | {"previous_end_ns": self._previous_end_ns(step)}])
-        return self._with_graphs(
-            step, interpreted_trace("", warnings, steps=steps, ops=ops, **tables), ops
-        )
+        trace = interpreted_trace("", warnings, steps=steps, ops=ops, **tables)
+        return Built(step, trace, self._compiled.message(step, ops))
 
     def _stated_tables(self, export: Export) -> dict[str, pl.DataFrame]:
         tables = export.stated_tables(self._ops, self._memory, _bounds(self._window.watched))
@@ -203,13 +205,6 @@ class _Whole:
         earlier = self._ops.filter(is_work, pl.col("step").is_between(0, step.number - 1))
         reached_ns: int | None = earlier.select(end_ns.max()).item()
         return reached_ns
-
-    def _with_graphs(self, step: Step, trace: Trace, ops: pl.DataFrame) -> Built:
-        result = Built(step, trace)
-        if (sources := self._stored["graphs"]) and not step.error:
-            with suppress(SyntaxError):  # Inductor prints some graphs as what is not quite Python.
-                result.message.function_graphs.extend(compiled.function_graphs(ops, **sources))
-        return result
 
 
 def _end_ns(step: Step) -> int:

@@ -24,7 +24,7 @@ class Observed:
         )
         self._module_numbers = self._by_thread("modules")
         called = set(self._module_numbers["value"].unique())
-        self._names, self.parameters = names.name_modules(
+        self.names, self.parameters = names.name_modules(
             self._stored["modules"], called, dict(self._stored["variables"])
         )
 
@@ -73,8 +73,8 @@ class Observed:
 
     def modules(self) -> pl.DataFrame:
         """From each `time_ns` on, the `module` that ran on a `lane`."""
-        numbers = pl.Series(list(self._names), dtype=Int)
-        texts = pl.Series(list(self._names.values()), dtype=Text)
+        numbers = pl.Series(list(self.names), dtype=Int)
+        texts = pl.Series(list(self.names.values()), dtype=Text)
         return self._module_numbers.select("lane", "time_ns", module=_looked_up(numbers, texts))
 
     def counters(self, step: int) -> pl.DataFrame:

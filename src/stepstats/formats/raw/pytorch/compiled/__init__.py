@@ -56,6 +56,3 @@ class Compiled:
             with suppress(SyntaxError):  # Inductor prints some graphs as what is not quite Python.
                 message.function_graphs.extend(graphs.function_graphs(ops, before, after))
         return message
-
-
-function_graphs = graphs.function_graphs
