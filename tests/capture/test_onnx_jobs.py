@@ -1,80 +1,20 @@
 """ONNX Runtime jobs under `stepstats record`, which profiles their own sessions."""
 
-import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import onnx
 import polars as pl
 import pytest
 from helpers import output
+from onnx_jobs import JOB_PYTHON, PRELUDE, batches, job, on_linux, was_repeated
 from onnx_models import mlp, model, ones
 
 import stepstats
 from stepstats.capture.onnx import models, profiles
 from stepstats.capture.plan import Plan
-from stepstats.recording.launcher import Launch
 
 pytestmark = pytest.mark.onnx
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, RLIMIT_AS or /proc")
-
-# Name another environment's Python here, to try its ONNX Runtime. It needs no stepstats.
-JOB_PYTHON = os.environ.get("STEPSTATS_JOB_PYTHON", sys.executable)
-
-PRELUDE = """
-import os, sys, numpy as np, onnxruntime as ort
-def make(options=None, model="m.onnx"):
-    return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
-def run(session, batch):
-    return session.run(None, {"x": np.ones((batch, 16), "f")})[0].sum()
-"""
-FIVE_STEPS = Plan(skip=2, steps=5)
-
-
-def job(folder, script, plan=FIVE_STEPS, built=None, compare=True):
-    """Launch a script as `record` does. With `compare`, a plain run must have the same effects."""
-    work, temp, out = folder / "work", folder / "temp", folder / "run"
-    for made in (work, temp):
-        made.mkdir(exist_ok=True)
-    onnx.save(built or mlp(), work / "m.onnx")
-
-    def start(environment):
-        command = [JOB_PYTHON, "-c", PRELUDE + script]
-        environment = {**environment, "TMPDIR": str(temp)}
-        done = subprocess.run(
-            command,
-            cwd=work,
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=120,
-            check=False,
-        )
-        # ONNX Runtime's log has the time.
-        stderr = re.sub(r"\d{4}-[-\d]+ [\d:.]+", "", done.stderr)
-        return done.returncode, done.stdout, stderr, sorted([*work.iterdir(), *temp.iterdir()])
-
-    plain = start(os.environ) if compare else None
-    launch = Launch(out, 0, plan, False)
-    with launch.installed():
-        recorded = start(launch.environment())
-    assert recorded == plain or not compare
-    assert recorded[0] == 0, recorded
-    return recorded
-
-
-def batches(folder):
-    """By step, the batch size that the MLP ran with."""
-    products = stepstats.load(folder / "run").ops.filter(op="MatMul")
-    return dict(products.select("step", pl.col("flops") // 256).rows())
-
-
-def was_repeated(trace):
-    return any("repeated on a second session" in warning for warning in trace.warnings)
-
 
 TELLING = np.full(4, 1234.5, "f")
 
@@ -142,20 +82,19 @@ print(sorted(name for name in sys.modules if name.partition(".")[0] not in ours)
 def test_several_sessions_on_several_threads_and_dropped_early(tmp_path):
     script = """
 import threading, weakref
-shared, stop = make(), threading.Event()
-def serve():
-    while not stop.wait(0.0002):
-        run(shared, 50)
-threading.Thread(target=serve).start()
+shared = make()
+def on_a_thread(*args):
+    thread = threading.Thread(target=run, args=args)
+    thread.start()
+    thread.join()
 for batch in range(1, 8):
     session = shared if batch % 2 else make()
     inputs = session.get_inputs()
     if batch == 5:
         make().set_providers(["CPUExecutionProvider"])
-    print(run(session, batch))
+    print((on_a_thread if batch > 4 else run)(session, batch))
     session = weakref.ref(session)
     print(session() is None)
-stop.set()
 """
     _, stdout, stderr, _ = job(tmp_path, script, compare=False)
     assert stdout.split()[1::2] == ["False", "True"] * 3 + ["False"] and not stderr

@@ -120,7 +120,7 @@ def test_a_loop_of_unnamed_nodes_nests_and_counts_once(tmp_path):
     assert trace.ops["flops"].sum() == 20 * 2 * 8**3
     (memory,) = stepstats.memory(trace)["allocators"]
     # x, a, y, u, and w of two rounds, beside a few scalars.
-    assert memory["peak_bytes"] // 256 == 6
+    assert max(memory["chart_bytes"]) // 256 == 6
 
 
 def test_a_view_keeps_its_buffer_alive(tmp_path):

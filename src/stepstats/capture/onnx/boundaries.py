@@ -1,6 +1,12 @@
-"""Under `stepstats record`, each InferenceSession.run call is a step."""
+"""Under `stepstats record`, each run of a session is a step, on whichever thread it is.
+
+Runs can overlap, and the session's own profile already has them. So a run goes ahead untouched,
+and is counted as a step once it is over.
+"""
 
 import functools
+import weakref
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -10,8 +16,7 @@ from .. import identity
 from ..job import Job
 from ..patches import Patches
 from ..tracebacks import unseen
-from ..window import Call
-from . import profiles
+from . import calls, profiles
 from .window import OnnxWindow
 
 UNIT = "InferenceSession.run call"
@@ -21,16 +26,51 @@ def hook(job: Job) -> None:
     def may_be_a_step() -> bool:
         return job.unit in (None, UNIT, identity.MODULE_CALL)
 
-    patches = Patches()
+    def on_new_session() -> bool:
+        if may_be_a_step():
+            job.watch_signals()
+        return may_be_a_step()
+
+    def note(ended: calls.Ended) -> None:
+        if patches and may_be_a_step():
+            job.note_ended(UNIT, OnnxWindow, ended)
+
+    def keep_profiling(session: Any) -> None:
+        if job.plan.keeps(job.steps.seen) and (profile := profiles.of(session)):
+            profile.has_kept_steps = True
+
+    def as_step(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(session: Any, /, *args: Any, **kwargs: Any) -> Any:
+            target = MethodType(method, session)
+            keep_profiling(session)
+            try:
+                result = target(*args, **kwargs)
+            except Exception:
+                note(calls.Ended(target, args, kwargs, has_failed=True))
+                raise
+            note(calls.Ended(target, args, kwargs))
+            return result
+
+        return run
+
+    def as_later_step(method: Callable[..., Any]) -> Callable[..., Any]:
+        def before_callback(session: weakref.ref[Any], error: str) -> None:
+            if not error and (alive := session()) is not None:
+                note(calls.Ended(MethodType(method, alive), (), {}))
+
+        @functools.wraps(method)
+        def run(session: Any, /, *args: Any, **kwargs: Any) -> Any:
+            keep_profiling(session)
+            # A session cannot be destroyed on its own pool's thread, where the callback is.
+            first = functools.partial(before_callback, weakref.ref(session))
+            return calls.with_first_callback(MethodType(method, session), args, kwargs, first)()
+
+        return run
+
+    patches, kind = Patches(), onnxruntime.InferenceSession
     job.on_finish(patches.undo)
-    profiles.install(patches, job.scratch, job.warn, may_be_a_step)
-    original = onnxruntime.InferenceSession.run
-
-    @functools.wraps(original)
-    def run(session: Any, /, *args: Any, **kwargs: Any) -> Any:
-        target = MethodType(original, session)
-        if not job.on_script_thread():
-            return target(*args, **kwargs)
-        return job.run(UNIT, OnnxWindow, Call(target, args, kwargs))
-
-    patches.replace(onnxruntime.InferenceSession, "run", unseen(run))
+    profiles.install(patches, job.scratch, job.warn, on_new_session)
+    for name in filter(functools.partial(hasattr, kind), calls.RUN_METHODS):
+        wrap = as_later_step if name == calls.RUN_ASYNC else as_step
+        patches.replace(kind, name, unseen(wrap(getattr(kind, name))))

@@ -1,14 +1,53 @@
-"""The parts of a call of InferenceSession.run."""
+"""The parts of a call of InferenceSession.run, or of a method like it."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..faults import CaptureError
 from ..window import Call
 
+RUN_ASYNC = "run_async"
+# A second session can repeat these. The others write to buffers or a callback of the job's.
+REPEATABLE_METHODS = ("run", "run_with_ort_values")
+RUN_METHODS = (*REPEATABLE_METHODS, "run_with_iobinding", "run_with_ortvaluevector", RUN_ASYNC)
+
 # Enough for token ids, sizes and flags, whose values decide what a model does.
 _MAX_COPIED_BYTES = 1 << 20
+
+
+@dataclass
+class Ended(Call):
+    """A call that is over. If it failed, this is used only while its error is being handled."""
+
+    has_failed: bool = False
+
+    def __call__(self) -> None:
+        if self.has_failed:
+            raise
+
+
+def with_first_callback(
+    run_async: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    first: Callable[[str], None],
+) -> Call:
+    """As the run ends, `first` gets its error, or an empty string, ahead of the job's callback."""
+    theirs = args[2] if len(args) > 2 else kwargs.get("callback")
+    if not callable(theirs):
+        return Call(run_async, args, kwargs)
+
+    def callback(results: Any, user_data: Any, error: str) -> Any:
+        try:
+            first(error)
+        finally:
+            theirs(results, user_data, error)
+
+    if len(args) > 2:
+        return Call(run_async, (*args[:2], callback, *args[3:]), kwargs)
+    return Call(run_async, args, {**kwargs, "callback": callback})
 
 
 def session_of(call: Call) -> Any:

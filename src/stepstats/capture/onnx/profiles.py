@@ -17,7 +17,7 @@ from .. import identity
 from ..faults import Warn, attempt, reraise_the_jobs
 from ..patches import Patches
 from ..tracebacks import unseen
-from . import internals, optimised, options
+from . import calls, internals, optimised, options
 from .models import Outline, outline_of
 
 # The profiler holds about 3 kB for each op that runs, until it ends. These limits are for all
@@ -29,10 +29,6 @@ _SHORT_OP_NS = 20_000
 _EVENTS_OF_A_RUN = 2
 _FALLBACK = "steps are repeated on a second session"
 
-_RUN_METHODS = (
-    *("run", "run_async", "run_with_iobinding"),
-    *("run_with_ort_values", "run_with_ortvaluevector"),
-)
 # Which of these the profiler reads depends on the system.
 _CLOCKS = (time.time_ns, time.monotonic_ns, time.perf_counter_ns)
 
@@ -50,6 +46,8 @@ class Span(NamedTuple):
     thread: int
     start_us: int
     end_us: int
+    # Whether another run of the session was under way at any time during this one.
+    overlapped: bool
 
 
 class Profile:
@@ -68,6 +66,9 @@ class Profile:
         self._native = internals.native(session)
         self._lock = threading.RLock()
         self._latest = threading.local()
+        # When each run that is under way began, and when the last one ended.
+        self._under_way: list[int] = []
+        self._last_end_ns = 0
         self._session = weakref.ref(session, functools.partial(_drop, id(session)))
 
     def __del__(self) -> None:
@@ -80,15 +81,19 @@ class Profile:
         return self._native is not None
 
     def before_run(self) -> int:
-        self._latest.span = None
-        return self._clock()
+        self._under_way.append(began_ns := self._clock())
+        return began_ns
 
     def after_run(self, began_ns: int) -> None:
+        """On the thread that the run was on."""
+        self._latest.span = None
+        overlapped = len(self._under_way) > 1 or self._last_end_ns > began_ns
+        ended_ns = self._last_end_ns = self._clock()
+        self._under_way.remove(began_ns)
         if not self.is_on:
             return
-        ended_ns = self._clock()
         start_us, end_us = ((ns - self._start_ns) // 1000 for ns in (began_ns, ended_ns))
-        self._latest.span = Span(threading.get_native_id(), start_us, end_us)
+        self._latest.span = Span(threading.get_native_id(), start_us, end_us, overlapped)
         graph = self.graph or self.source
         self.op_count += _EVENTS_OF_A_RUN + (graph.node_count if graph else 0)
         if graph is None or graph.has_bodies:
@@ -111,6 +116,7 @@ class Profile:
     def after_fork(self) -> None:
         """The profiler opened its file at the start. A child must not write into its parent's."""
         self._lock = threading.RLock()
+        self._under_way.clear()
         if not self.is_on:
             return
         parents = self.file.stat()
@@ -168,8 +174,9 @@ def install(patches: Patches, folder: Path, warn: Warn, is_wanted: Callable[[], 
     patches.on_undo(_drop_all)
     patches.replace(kind, internals.CREATE, unseen(create))
     patches.replace(kind, "end_profiling", end_profiling)
-    for name in filter(functools.partial(hasattr, kind), _RUN_METHODS):
-        patches.replace(kind, name, unseen(_counted(getattr(kind, name))))
+    for name in filter(functools.partial(hasattr, kind), calls.RUN_METHODS):
+        wrap = _counted_later if name == calls.RUN_ASYNC else _counted
+        patches.replace(kind, name, unseen(wrap(getattr(kind, name))))
     for name in dir(onnxruntime.SessionOptions):
         if name.startswith(("add_initializer", "add_external_initializers")):
             lend = _noting_the_loan(getattr(onnxruntime.SessionOptions, name))
@@ -247,12 +254,34 @@ def _counted(method: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return method(session, *args, **kwargs)
         finally:
-            try:
-                profile.after_run(began_ns)
-            except Exception as error:  # There may be no memory to end the profile with.
-                reraise_the_jobs(error)
+            _after_run(profile, began_ns)
 
     return run
+
+
+def _counted_later(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For `run_async`, whose callback is called on the thread that did the run."""
+
+    @functools.wraps(method)
+    def run(session: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (profile := of(session)) is None:
+            return method(session, *args, **kwargs)
+        after = functools.partial(_after_run, profile, profile.before_run())
+        target = functools.partial(method, session)
+        try:
+            return calls.with_first_callback(target, args, kwargs, lambda _: after())()
+        except Exception:
+            after()
+            raise
+
+    return run
+
+
+def _after_run(profile: Profile, began_ns: int) -> None:
+    try:
+        profile.after_run(began_ns)
+    except Exception as error:  # There may be no memory to end the profile with.
+        reraise_the_jobs(error)
 
 
 def _noting_the_loan(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ RUN_EVENT = b'"model_run"'
 
 @dataclass
 class Replay:
-    # ONNX Runtime's JSON, with the last run alone.
+    # ONNX Runtime's JSON, whose last run is the step.
     profile: bytes
     origin_ns: int
     graph: Outline | None
@@ -73,7 +73,7 @@ class Recipe:
             profile = file.read_bytes()
             if error is None and profile.count(RUN_EVENT) < count:
                 raise CaptureError("the run has more ops than ONNX Runtime's profiler keeps")
-            return Replay(_last_run(profile), origin_ns, graph, source, error)
+            return Replay(profile, origin_ns, graph, source, error)
 
     def _build(self, saved: Path) -> tuple[Any, Outline | None, bool]:
         """The twin, the model that it was made from, and whether it wrote its graph to `saved`."""
@@ -114,14 +114,6 @@ class Recipe:
                 yield model, chosen, ""
             if model is self._model:
                 return
-
-
-def _last_run(profile: bytes) -> bytes:
-    """Each event has a line, and a run's own comes after those of its ops."""
-    if profile.count(RUN_EVENT) < 2:
-        return profile
-    previous = profile.rindex(RUN_EVENT, 0, profile.rindex(RUN_EVENT))
-    return b"[" + profile[profile.index(b"\n", previous) :]
 
 
 def _signature(session: Any) -> list[tuple[str, str]]:

@@ -1,7 +1,8 @@
-"""InferenceSession.run. A step is in its session's own profile, or else is repeated on a twin."""
+"""A session's runs. A step is in its session's own profile, or else is repeated on a twin."""
 
 import re
 import shutil
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,6 @@ from ..window import Call, Context, Step, Window
 from . import calls, internals, options, profiles, room, twin
 from .models import Outline, outline_of
 
-_METHODS = ("run", "run_with_ort_values")
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate memory|Available memory of \d+ is smaller|bad.alloc|out of memory"
 )
@@ -35,6 +35,8 @@ class _Seen:
     postponed: tuple[twin.Recipe, calls.Remembered] | None = None
     # The model, if the step is in no profile.
     source: Outline | None = None
+    # Why it is in none.
+    cause: str | None = None
     warnings: list[str] = field(default_factory=list)
 
 
@@ -54,8 +56,9 @@ class OnnxWindow(Window):
 
     def begin(self, step: Step, call: Call | None) -> None:
         assert call is not None
-        if call.target.__name__ not in _METHODS:
-            raise CaptureError(f"of a session's methods, only {' and '.join(_METHODS)} record")
+        if self.context.one_step and not _is_repeatable(call):
+            methods = " and ".join(calls.REPEATABLE_METHODS)
+            raise CaptureError(f"of a session's methods, only {methods} record")
         self._limit_bytes = shortage.address_limit_bytes()
         if step.kept and (profile := profiles.of(calls.session_of(call))):
             profile.has_kept_steps = True
@@ -74,7 +77,12 @@ class OnnxWindow(Window):
             return
         try:
             seen = self._look_at(call)
-            if seen.own is None and step.kept:
+            if seen.own is None and not _is_repeatable(call):
+                if step.kept:
+                    raise CaptureError(
+                        f"{seen.cause}, and {call.target.__name__} cannot be repeated"
+                    )
+            elif seen.own is None and step.kept:
                 run = internals.plain_method(call.target.__name__)
                 recipe = twin.Recipe(calls.session_of(call))
                 self._repeat(seen, recipe, lambda other: run(other, *call.args, **call.kwargs))
@@ -92,7 +100,9 @@ class OnnxWindow(Window):
         if (call := self._call) is None:
             return
         seen = self._seen[step.number] = self._look_at(call)
-        if seen.own is None:
+        if seen.own is None and not _is_repeatable(call):
+            seen.source = outline_of(internals.model_of(calls.session_of(call)) or b"")
+        elif seen.own is None:
             session = calls.session_of(call)
             run = internals.plain_method(call.target.__name__)
             room.release_arenas(call)
@@ -134,6 +144,8 @@ class OnnxWindow(Window):
         for step in steps:
             seen = self._seen[step.number]
             self._catch_up(seen)
+            if not (seen.own or seen.replay or step.error):
+                raise CaptureError(f"{seen.cause}, and the run cannot be repeated")
             found = files.of_own_run(*seen.own) if seen.own else files.of_replay(seen)
             if found is None and step.error and seen.own:
                 found = {"source": files.of_outline(seen.own[0].source)}
@@ -159,20 +171,25 @@ class OnnxWindow(Window):
             {
                 "feeds": calls.feed_types(call),
                 "device_ids": device_ids,
+                "on_main_thread": threading.get_ident() == threading.main_thread().ident,
                 "is_sequential": options.is_sequential(chosen),
                 "runs_in_saved_order": options.runs_in_saved_order(chosen),
             }
         )
         profile = profiles.of(session)
-        if profile and (span := profile.latest_run()):
+        span = profile and profile.latest_run()
+        if profile and span and (seen.facts["is_sequential"] or not span.overlapped):
             seen.own = profile, span
         elif not self.context.one_step:
-            if profile:
+            if span:
+                cause = "under ORT_PARALLEL, the ops of runs that overlap cannot be told apart"
+            elif profile:
                 cause = "the session's profile had ended, as it does after a long run or a failure"
             elif chosen.enable_profiling:
                 cause = "the job profiles its session itself"
             else:
                 cause = "the session could not be profiled"
+            seen.cause = cause
             seen.warnings.append(f"{cause}, so the step was repeated on a second session")
         return seen
 
@@ -200,6 +217,10 @@ class OnnxWindow(Window):
         if replay.error:
             raise CaptureError(f"it failed on a second session: {replay.error}")
         seen.replay = replay
+
+
+def _is_repeatable(call: Call) -> bool:
+    return call.target.__name__ in calls.REPEATABLE_METHODS
 
 
 class _Files:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import polars as pl
+
 _DEVICE_KINDS = {"CUDA": "GPU", "ROCM": "GPU"}
 _ON_THE_HOST = {"CPU", "XNNPACK", "DNNL", "ACL", "ARMNN", "AZURE"}
 
@@ -15,3 +17,12 @@ def placement(provider: str, device_ids: Mapping[str, int]) -> str:
 def memory_device(device: str) -> str:
     """Some providers, such as XNNPACK, are libraries that work in the host's memory."""
     return "CPU:0" if device.split(":")[0] in _ON_THE_HOST else device
+
+
+def is_device_copy(name: pl.Expr) -> pl.Expr:
+    """The CUDA provider calls one MemcpyHostToDevice, and the ROCm one hipMemcpyAsync."""
+    return name.str.contains("^(hip)?Memcpy")
+
+
+def is_device_memset(name: pl.Expr) -> pl.Expr:
+    return name.str.contains("^(hip)?Memset")

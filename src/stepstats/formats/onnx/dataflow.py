@@ -91,9 +91,17 @@ class Dataflow:
             buffer["alloc_ns"] = maker.start_ns
             if (kept_ns := self._kept_until.get(number, 0)) is not None:
                 buffer["free_ns"] = max(maker.end_ns, last_read_ns[number] or 0, kept_ns)
+        modules = ops["module"].to_list()
+        for edge in reversed(self._edges):
+            # A weight belongs to the module that first reads it.
+            if (read := edge["allocation"]) is not None and self._is_weight(read):
+                self._buffers[read]["module"] = modules[edge["consumer"]]
         allocations = pl.DataFrame(self._buffers, schema=TABLES["allocations"])
         allocations = lifetimes.with_categories(allocations, ops)
         return {"tensors": tensors, "edges": edges, "allocations": allocations}
+
+    def _is_weight(self, buffer: int) -> bool:
+        return bool(self._buffers[buffer]["category"] == "parameter")
 
     def _hold(self, top: Graph, feeds: Mapping[str, TensorType]) -> None:
         for graph in top.walk():
@@ -162,7 +170,7 @@ class Dataflow:
         if value is None:
             self.complete &= not name or name in home.inputs
             return _Value(listed, None)
-        if value.buffer is not None and self._buffers[value.buffer]["category"] == "parameter":
+        if value.buffer is not None and self._is_weight(value.buffer):
             self._buffers[value.buffer]["device"] = self._executions[row].memory_device
         self._edges.append(
             {"producer": value.producer, "slot": value.slot, "consumer": row}

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepstats.dialects.onnx.nodes import RUN_BODIES
 from stepstats.dialects.onnx.providers import memory_device, placement
@@ -14,6 +14,43 @@ from stepstats.formats.onnx.graph import Node
 Event = Mapping[str, Any]
 
 _SUFFIX = "_kernel_time"
+_READING_KEYS = (
+    *("mem_bytes_in_use", "mem_in_use_delta"),
+    *("mem_bytes_requested_in_use", "mem_requested_in_use_delta"),
+    *("mem_arena_held", "mem_arena_held_delta", "mem_in_use_peak"),
+)
+
+
+class Reading(NamedTuple):
+    """An arena's counters around one op. What is held is in whole blocks, so more than is asked."""
+
+    held_before_bytes: int
+    held_bytes: int
+    asked_before_bytes: int
+    asked_bytes: int
+    reserved_before_bytes: int
+    peak_bytes: int
+
+
+class ArenaCount(NamedTuple):
+    """One arena in one run. The fields are as in the table `allocators`."""
+
+    peak_bytes: int
+    row: int | None
+    doubt: str | None
+    # What it held before the session's first run, which is weights.
+    idle_bytes: int
+    planned_bytes: int
+    planned_held_bytes: int
+
+
+class Kernel(NamedTuple):
+    name: str
+    stream: str
+    start_ns: int
+    duration_ns: int
+    # The row of its run's execution that launched it.
+    launch: int | None
 
 
 @dataclass(eq=False)
@@ -29,6 +66,7 @@ class Execution:
     listed_outputs: list[TensorType]
     arena_peak_bytes: int | None = None
     arena_held_bytes: int | None = None
+    reading: Reading | None = None
     # Since the profile began.
     needless_growth_bytes: int | None = None
     # Rows of its run.
@@ -43,13 +81,24 @@ class Execution:
         return memory_device(self.placement)
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     start_ns: int
     end_ns: int
     executions: list[Execution] = field(default_factory=list)
     # The profile ends inside it, so its bounds are only those of the nodes that were written.
     is_cut: bool = False
+    # The one that called it.
+    thread: str | None = None
+    kernels: list[Kernel] = field(default_factory=list)
+    # By device.
+    arenas: dict[str, ArenaCount] = field(default_factory=dict)
+
+    @property
+    def work_end_ns(self) -> int:
+        ends = [one.end_ns for one in self.executions]
+        ends += [one.start_ns + one.duration_ns for one in self.kernels]
+        return max(ends, default=self.end_ns)
 
 
 def is_run(event: Event) -> bool:
@@ -57,32 +106,79 @@ def is_run(event: Event) -> bool:
 
 
 def runs_of(
-    events: Sequence[Event], origin_ns: int, device_ids: Mapping[str, int]
-) -> tuple[list[Run], int]:
-    """The runs in order, and the number of executions that lie in none."""
+    events: Sequence[Event],
+    origin_ns: int,
+    device_ids: Mapping[str, int],
+    is_sequential: bool = False,
+) -> tuple[list[Run], list[Execution]]:
+    """The runs in order, and the executions that lie in none.
+
+    Pass `is_sequential` if every op is known to run on the thread that called its run.
+    """
     runs: list[Run] = []
     by_thread: dict[str, list[Run]] = defaultdict(list)
     for event in sorted(filter(is_run, events), key=lambda event: _span(event, 0)):
-        runs.append(Run(*_span(event, origin_ns)))
+        runs.append(Run(*_span(event, origin_ns), thread=str(event["tid"])))
         by_thread[str(event["tid"])].append(runs[-1])
-    executions = [
-        _execution(event, origin_ns, device_ids)
-        for event in events
-        if event.get("cat") == "Node" and event["name"].endswith(_SUFFIX)
-    ]
+    executions: list[Execution] = []
+    # Each kernel's event, and the execution that comes before it in the file.
+    kernels: list[tuple[Event, Execution | None]] = []
+    for event in events:
+        if event.get("cat") == "Node" and event["name"].endswith(_SUFFIX):
+            executions.append(_execution(event, origin_ns, device_ids))
+        elif event.get("cat") == "Kernel":
+            kernels.append((event, executions[-1] if executions else None))
     # A run's own event is written after those of its nodes.
     if executions and not runs:
         start_ns = min(one.start_ns for one in executions)
         runs.append(Run(start_ns, max(one.end_ns for one in executions), is_cut=True))
+    strays = []
     for execution in sorted(executions, key=lambda one: (one.start_ns, -one.end_ns)):
         # Runs on different threads can overlap. A thread that starts none is a run's worker.
-        candidates = by_thread.get(execution.thread, runs)
-        after = bisect_right(candidates, execution.start_ns, key=lambda run: run.start_ns)
-        if after and execution.start_ns <= candidates[after - 1].end_ns:
-            candidates[after - 1].executions.append(execution)
+        candidates = by_thread.get(execution.thread, [] if is_sequential else runs)
+        run = _run_at(candidates, execution.start_ns)
+        (run.executions if run else strays).append(execution)
     for run in runs:
         _nest(run.executions)
-    return runs, len(executions) - sum(len(run.executions) for run in runs)
+    if kernels:
+        _add_kernels(runs, strays, kernels, origin_ns)
+    return runs, strays
+
+
+def _run_at(runs: list[Run], time_ns: int) -> Run | None:
+    after = bisect_right(runs, time_ns, key=lambda run: run.start_ns)
+    return runs[after - 1] if after and time_ns <= runs[after - 1].end_ns else None
+
+
+def _add_kernels(
+    runs: list[Run],
+    strays: list[Execution],
+    kernels: list[tuple[Event, Execution | None]],
+    origin_ns: int,
+) -> None:
+    """A kernel belongs to the run that launched it, however late it runs.
+
+    ONNX Runtime writes it just after the node that launched it, and names that node's op. Newer
+    versions name the node too. One that no node launched, such as a feed's copy, goes by its time.
+    """
+    places = {one: (run, row) for run in runs for row, one in enumerate(run.executions)}
+    by_name: dict[str, list[Execution]] = defaultdict(list)
+    for one in sorted([*places, *strays], key=lambda one: one.start_ns):
+        by_name[one.name].append(one)
+    for event, launch in kernels:
+        args, (start_ns, end_ns) = event.get("args", {}), _span(event, origin_ns)
+        name = args.get("parent_name", "").removesuffix(_SUFFIX)
+        is_named = launch and (launch.name == name if name else launch.op == args.get("op_name"))
+        # The two clocks differ a little, so a kernel can seem to start before its own node.
+        if not (launch and is_named) or (
+            launch in places and start_ns < places[launch][0].start_ns
+        ):
+            after = bisect_right(by_name[name], start_ns, key=lambda one: one.start_ns)
+            launch = by_name[name][after - 1] if after else None
+        run, row = places.get(launch, (None, None)) if launch else (_run_at(runs, start_ns), None)
+        if run:
+            stream = str(args.get("stream", 0))
+            run.kernels.append(Kernel(event["name"], stream, start_ns, end_ns - start_ns, row))
 
 
 def _nest(executions: list[Execution]) -> None:
@@ -125,4 +221,15 @@ def _execution(event: Event, origin_ns: int, device_ids: Mapping[str, int]) -> E
         types("output_type_shape"),
         counter("mem_in_use_peak"),
         counter("mem_arena_held"),
+        _reading(args),
+    )
+
+
+def _reading(args: Mapping[str, Any]) -> Reading | None:
+    if any(key not in args for key in _READING_KEYS):
+        return None
+    values = (int(args[key]) for key in _READING_KEYS)
+    held, held_rise, asked, asked_rise, reserved, reserved_rise, peak = values
+    return Reading(
+        held - held_rise, held, asked - asked_rise, asked, reserved - reserved_rise, peak
     )

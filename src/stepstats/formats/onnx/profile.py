@@ -1,6 +1,6 @@
 """ONNX Runtime's profile, with the graph that ran if that is known, as a Trace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,10 +9,11 @@ import polars as pl
 from stepstats.dialects.onnx import flops
 from stepstats.dialects.onnx.nodes import is_scaling
 from stepstats.dialects.onnx.tensors import TensorType
-from stepstats.formats.onnx import facts, origins
+from stepstats.formats.onnx import arena, facts, origins
 from stepstats.formats.onnx.dataflow import ALLOCATOR, Dataflow
 from stepstats.formats.onnx.events import Event, Execution, Run, runs_of
 from stepstats.formats.onnx.graph import Graph, Names
+from stepstats.formats.onnx.kernels import with_kernels
 from stepstats.trace import lifetimes
 from stepstats.trace.joining import concat, with_key
 from stepstats.trace.making import make_trace
@@ -36,6 +37,8 @@ class Context:
     device_ids: Mapping[str, int] = field(default_factory=dict)
     # When the profile began.
     origin_ns: int = 0
+    # Whether every op is known to run on the thread that called its run.
+    is_sequential: bool = False
 
 
 @dataclass
@@ -56,7 +59,7 @@ def read_profile(events: Sequence[Event], context: Context | None = None) -> Tra
 
 
 def complete_runs(events: Sequence[Event], context: Context, warnings: list[str]) -> list[Run]:
-    runs, strays = runs_of(events, context.origin_ns, context.device_ids)
+    runs, strays = runs_of(events, context.origin_ns, context.device_ids, context.is_sequential)
     if not runs:
         raise ValueError("it has no complete run")
     if runs[0].is_cut:
@@ -66,10 +69,13 @@ def complete_runs(events: Sequence[Event], context: Context, warnings: list[str]
         )
     if strays:
         warnings.append(
-            f"{strays} op executions belong to no complete run and are left out; ONNX Runtime "
+            f"{len(strays)} op executions belong to no complete run and are left out; ONNX Runtime "
             "stops profiling at its limit of events"
         )
-    executions = [one for run in runs for one in run.executions]
+    # Runs that were still under way as the profile ended used the arena too.
+    unfinished = [Run(strays[0].start_ns, strays[-1].end_ns, strays)] if strays else []
+    arena.count([*runs, *unfinished])
+    executions = sorted((one for run in runs for one in run.executions), key=lambda e: e.end_ns)
     # The arena's peak so far is the most that can have been in use during an op.
     grown = lifetimes.needless_growth(pl.col("reserved_bytes"), pl.col("counter_peak_bytes"))
     totals = _counters(executions).select(grown.cum_sum().over("device")).to_series()
@@ -93,9 +99,9 @@ def trace_without_graph(runs: Mapping[int, Run], context: Context, warnings: lis
     bounds = [(number, run.start_ns, run.end_ns) for number, run in runs.items()]
     return make_trace(
         FORMAT,
-        [*warnings, *_untimed_kernels(executions)],
+        [*warnings, *_untimed_kernels(runs.values())],
         steps=pl.DataFrame(bounds, schema=["step", "start_ns", "end_ns"], orient="row"),
-        ops=ops,
+        ops=with_kernels(ops, list(runs.values()), list(runs)),
         allocators=_allocators(executions, None, step),
         **flow.tables(ops),
         **facts.to_tables(executions, step),
@@ -117,12 +123,15 @@ def trace_of_run(
         failures = pl.DataFrame([vars(failure) | where], schema=TABLES["failures"])
     ops = _ops(executions, context)
     tables = flow.tables(ops)
+    allocators = _allocators(executions, tables.get("allocations"), ops["step"])
+    if run.arenas and "allocations" in tables:
+        allocators = allocators.join(_counted(run, tables["allocations"]), on="device", how="left")
     return make_trace(
         FORMAT,
-        [*warnings, *_gaps(executions, flow, context, failed=failure is not None)],
+        [*warnings, *_gaps(run, flow, context, failed=failure is not None)],
         steps=pl.DataFrame({"start_ns": [run.start_ns], "end_ns": [run.end_ns]}),
-        ops=ops,
-        allocators=_allocators(executions, tables.get("allocations"), ops["step"]),
+        ops=with_kernels(ops, [run], [0]),
+        allocators=allocators,
         failures=conform("failures", failures),
         **tables,
         **facts.to_tables(executions, ops["step"]),
@@ -215,7 +224,28 @@ def _allocators(
     )
 
 
-def _gaps(executions: list[Execution], flow: Dataflow, context: Context, failed: bool) -> list[str]:
+def _counted(run: Run, allocations: pl.DataFrame) -> pl.DataFrame:
+    """By device, the run's peak by its arena, with the weights and feeds that lie outside that."""
+    rows = []
+    for device, own in run.arenas.items():
+        before = allocations.filter(lifetimes.held_before, device=device)
+        weight_bytes = int(before.filter(category="parameter")["bytes"].sum())
+        outside_bytes = int(before["bytes"].sum()) - min(weight_bytes, own.idle_bytes)
+        rows.append(
+            {
+                "device": device,
+                "counted_bytes": own.peak_bytes + outside_bytes,
+                "counted_op": own.row,
+                "counter_doubt": own.doubt,
+                "planned_bytes": own.planned_bytes,
+                "planned_held_bytes": own.planned_held_bytes,
+                "unplanned_bytes": max(own.peak_bytes - own.idle_bytes - own.planned_held_bytes, 0),
+            }
+        )
+    return pl.DataFrame(rows, {name: TABLES["allocators"][name] for name in rows[0]})
+
+
+def _gaps(run: Run, flow: Dataflow, context: Context, failed: bool) -> list[str]:
     gaps = []
     if not flow.complete:
         reason = "the graph is not the one that ran" if context.graph else "there is no graph"
@@ -225,10 +255,11 @@ def _gaps(executions: list[Execution], flow: Dataflow, context: Context, failed:
         )
     elif flow.has_unsized and not failed:
         gaps.append("strings, sequences and maps have no known size, and are left out of memory")
-    return gaps + _untimed_kernels(executions)
+    return gaps + _untimed_kernels([run])
 
 
-def _untimed_kernels(executions: list[Execution]) -> list[str]:
-    if away := sorted({one.placement for one in executions if one.memory_device != "CPU:0"}):
-        return [f"ops on {', '.join(away)} are timed on the host, without their kernels"]
-    return []
+def _untimed_kernels(runs: Collection[Run]) -> list[str]:
+    away = {e.placement for run in runs for e in run.executions if e.memory_device != "CPU:0"}
+    if not away or any(run.kernels for run in runs):
+        return []
+    return [f"ops on {', '.join(sorted(away))} are timed on the host, without their kernels"]

@@ -26,6 +26,7 @@ _ADVICE = (
 )
 
 _Size = Annotated[int, Meta(ge=0, le=2**50)]
+_Change = Annotated[int, Meta(ge=-(2**50), le=2**50)]
 _Types = list[dict[str, list[_Size]]]
 
 
@@ -36,6 +37,14 @@ class _Arguments(Struct, omit_defaults=True, gc=False):
     output_type_shape: _Types = []
     mem_in_use_peak: _Size | None = None
     mem_arena_held: _Size | None = None
+    mem_bytes_in_use: _Size | None = None
+    mem_bytes_requested_in_use: _Size | None = None
+    mem_arena_held_delta: _Change | None = None
+    mem_in_use_delta: _Change | None = None
+    mem_requested_in_use_delta: _Change | None = None
+    # Of a kernel.
+    parent_name: str = ""
+    stream: int | str = 0
 
 
 class _Event(Struct, gc=False):
@@ -84,7 +93,7 @@ def read(source: Source, model: matching.Model | None = None) -> Trace:
 
 
 def _decode(source: Source, warnings: list[str]) -> list[events.Event]:
-    """The runs and executions whose times are possible."""
+    """The runs, executions and kernels whose times are possible."""
     batches = json_events.Events(source, _Event)
     found: list[events.Event] = []
     times = []
@@ -109,4 +118,5 @@ def _decode(source: Source, warnings: list[str]) -> list[events.Event]:
 
 def _is_wanted(event: _Event) -> bool:
     is_execution = event.cat == "Node" and event.name.endswith("_kernel_time")
-    return is_execution or (event.cat, event.name) == ("Session", "model_run")
+    is_run = (event.cat, event.name) == ("Session", "model_run")
+    return is_execution or is_run or event.cat == "Kernel"

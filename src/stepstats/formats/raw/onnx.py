@@ -2,7 +2,8 @@
 
 import json
 import re
-from bisect import bisect_left
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from stepstats.trace.model import Trace, changed
 # What the window noted about one step.
 _Facts = dict[str, Any]
 
+_ON_THREADS = "a session's runs on other threads, without the time between them"
 _REQUEST = re.compile(r"(?:requested buffer of size|requested bytes of) (\d+)")
 _FAILED_NODE = re.compile(r"while running (\S+) node\. Name:'(.*?)' Status Message")
 
@@ -28,6 +30,9 @@ _FAILED_NODE = re.compile(r"while running (\S+) node\. Name:'(.*?)' Status Messa
 def build(window: RawWindow) -> Iterator[Built]:
     observed = {int(number): facts for number, facts in window.observed["steps"].items()}
     profiles = _Profiles(window)
+    # Between the calls of a server's threads lies a wait for requests, or another call.
+    is_loop = all(facts["on_main_thread"] for facts in observed.values())
+    of_all = _about_sessions({step.number: observed.get(step.number) for step in window.steps})
     for step in window.steps:
         if (facts := observed.get(step.number)) is None:
             continue  # Capture has warned that it is lost.
@@ -36,12 +41,15 @@ def build(window: RawWindow) -> Iterator[Built]:
         if step.error:
             yield Built(step, _failed(run, context, facts, step.error))
         elif run:
-            trace = trace_of_run(run, context, facts["warnings"])
+            trace = trace_of_run(run, context, [*facts["warnings"], *of_all])
             before = observed.get(step.number - 1, {})
             # A twin's times say nothing of the job's pace.
-            if "span" in facts and "span" in before and (previous := profiles.run_of(before)):
-                end_ns = max((one.end_ns for one in previous.executions), default=previous.end_ns)
-                trace = changed(trace, steps=trace.steps.with_columns(previous_end_ns=end_ns))
+            is_paced = is_loop and "span" in facts and "span" in before
+            if is_paced and (previous := profiles.run_of(before)):
+                steps = trace.steps.with_columns(previous_end_ns=previous.work_end_ns)
+                trace = changed(trace, steps=steps)
+            if not facts["on_main_thread"] and "span" in facts:
+                step.boundary = _ON_THREADS
             built = Built(step, trace)
             if window.plan.record_partition_graphs and context.graph:
                 graphs = built.message.function_graphs.add()
@@ -52,45 +60,64 @@ def build(window: RawWindow) -> Iterator[Built]:
             yield built
 
 
+def _about_sessions(observed: dict[int, _Facts | None]) -> list[str]:
+    by_model: dict[str | None, list[str]] = defaultdict(list)
+    for number, facts in observed.items():
+        if facts:
+            by_model[facts.get("source")].append(str(number))
+    if len(by_model) < 2:
+        return []
+    groups = "; ".join(
+        ", ".join(steps[:3]) + ", …" * (len(steps) > 3) for steps in by_model.values()
+    )
+    return [
+        f"the steps are runs of {len(by_model)} different models (steps {groups}), so times per "
+        "step mix them and a peak leaves out the other models; --step chooses one run"
+    ]
+
+
 class _Profiles:
     """Reads each file once, however many steps are in it."""
 
     def __init__(self, window: RawWindow) -> None:
         self._folder = window.folder
-        self._runs: dict[tuple[str, int | None], list[Run]] = {}
+        self._runs: dict[str, list[Run]] = {}
 
     def run_of(self, facts: _Facts) -> Run | None:
         if "profile" not in facts:
             return None
+        if facts["profile"] not in self._runs:
+            self._runs[facts["profile"]] = self._read(facts)
+        runs = self._runs[facts["profile"]]
         if (span := facts.get("span")) is None:
-            return next(iter(self._read(facts, None)), None)
-        key = facts["profile"], span["thread"]
-        if key not in self._runs:
-            self._runs[key] = self._read(facts, span["thread"])
-        runs = self._runs[key]
+            return runs[-1] if runs else None
         start_ns, end_ns = (facts["origin_ns"] + 1000 * span[k] for k in ("start_us", "end_us"))
-        row = bisect_left(runs, start_ns, key=lambda run: run.start_ns)
-        return runs[row] if row < len(runs) and runs[row].start_ns <= end_ns else None
+        # The last, since a call of `run_async` may first wait for others on the same thread.
+        for row in reversed(range(bisect_right(runs, end_ns, key=lambda run: run.start_ns))):
+            if runs[row].start_ns < start_ns:
+                break
+            if runs[row].thread == str(span["thread"]):
+                return runs[row]
+        return None
 
-    def _read(self, facts: _Facts, thread: int | None) -> list[Run]:
-        """The runs that a thread began, or with None those of any."""
+    def _read(self, facts: _Facts) -> list[Run]:
         # ONNX Runtime writes names as they are, with any control characters.
         events = json.loads((self._folder / facts["profile"]).read_bytes(), strict=False)
-        if thread is not None:
-            others = {event["tid"] for event in events if is_run(event)} - {thread}
-            if facts["is_sequential"]:
-                others = {event["tid"] for event in events} - {thread}
-            events = [event for event in events if event["tid"] not in others]
         if not any(map(is_run, events)):
             return []
-        context = Context(device_ids=facts["device_ids"], origin_ns=facts["origin_ns"])
-        return complete_runs([*events, *_unfinished(events)], context, [])
+        context = Context(
+            device_ids=facts["device_ids"],
+            origin_ns=facts["origin_ns"],
+            is_sequential=facts["is_sequential"],
+        )
+        return complete_runs([*events, *_unfinished(events, context.is_sequential)], context, [])
 
 
-def _unfinished(events: list[Event]) -> Iterator[Event]:
+def _unfinished(events: list[Event], is_sequential: bool) -> Iterator[Event]:
     """Old versions have no event for an op that failed, only the marker before it."""
-    begun: dict[str, Event] = {}
+    by_thread: dict[object, dict[str, Event]] = defaultdict(dict)
     for event in events:
+        begun = by_thread[event["tid"] if is_sequential else None]
         name, _, marker = event["name"].rpartition("_fence_")
         if marker == "before":
             begun[name] = event
