@@ -16,6 +16,7 @@ from stepstats.analysis.measures.holders import (
     levels_of,
     live_after,
     place,
+    with_unexplained,
 )
 from stepstats.trace.model import Trace
 
@@ -36,6 +37,8 @@ class Allocator(TypedDict):
     peak_ns: int | None
     peak_op: Place | None
     inferred: list[str]
+    unexplained_bytes: int
+    counter_doubt: str | None
     counter: str | None
     counter_peak_bytes: int | None
     reserved_bytes: int | None
@@ -72,10 +75,11 @@ def at_peak(trace: Trace, peak: peaks.Peak) -> Allocator:
     bounds = trace.steps.filter(rank=peak.rank, step=peak.step)
     start_ns, end_ns = bounds.select("start_ns", "end_ns").row(0)
     buffers = buffers_of(trace, peak.key).filter(live_after(peak.order))
-    held = holders(trace, buffers, start_ns or 0)
+    held = with_unexplained(holders(trace, buffers, start_ns or 0), peak.unexplained_bytes)
     inferred = ["holders"] if peak.inferred else []
-    if peak.baseline_inferred or peak.inferred:
-        inferred += ["peak_bytes", *(["baseline_bytes"] if peak.baseline_known else [])]
+    inferred += ["peak_bytes"] if peak.is_estimate else []
+    if peak.baseline_known and (peak.baseline_inferred or peak.inferred):
+        inferred += ["baseline_bytes"]
     levels = levels_of(trace, peak.key)
     return {
         "name": peak.allocator,
@@ -88,6 +92,8 @@ def at_peak(trace: Trace, peak: peaks.Peak) -> Allocator:
         "peak_ns": None if peak.time_ns is None else peak.time_ns - start_ns,
         "peak_op": place(trace, peak.op_id),
         "inferred": inferred,
+        "unexplained_bytes": peak.unexplained_bytes,
+        "counter_doubt": peak.counter_doubt,
         "counter": peak.counter,
         "counter_peak_bytes": peak.counter_peak_bytes,
         "reserved_bytes": peak.reserved_bytes,

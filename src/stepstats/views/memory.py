@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from stepstats.analysis.measures.holders import Group, Holder
+from stepstats.analysis.measures.holders import UNEXPLAINED, Group, Holder
 from stepstats.analysis.memory import Allocator, Memory
 from stepstats.analysis.summary import Peak
 from stepstats.dialects.allocators import is_named_after
@@ -47,15 +47,43 @@ def show_peak(screen: Screen, peak: Allocator | Peak, with_rank: bool) -> None:
     if is_named_after(peak["name"], peak["device"]):
         where = peak["device"]
     when = f"step {peak['step']}" + (f" of rank {peak['rank']}" if with_rank else "")
-    note = " (inferred)" if "holders" in peak["inferred"] else ""
+    has_records = "holders" not in peak["inferred"]
+    is_counted = not has_records and "peak_bytes" not in peak["inferred"]
+    note = "" if has_records or is_counted else " (inferred)"
     screen.heading(f"Memory peak {units.size(peak['peak_bytes'])}{note} on {where}, in {when}")
     if peak["baseline_bytes"] is None:
-        before = "What was held before the trace began is not known, and not counted."
+        left_out = "" if is_counted else ", and not counted"
+        before = f"What was held before the trace began is not known{left_out}."
     else:
         estimate = "About " if "baseline_bytes" in peak["inferred"] else ""
         before = f"{estimate}{units.size(peak['baseline_bytes'])} was held before the step."
     reached = f" Reached in {describe(peak['peak_op'])}." if peak["peak_op"] else ""
     screen.say(before + reached)
+    unexplained = sum(g["bytes"] for g in peak["by_category"] if g["name"] == UNEXPLAINED)
+    if is_counted or unexplained or peak["counter_doubt"]:
+        screen.say(_about_the_counter(is_counted, unexplained, peak["counter_doubt"]), "dim")
+
+
+def _about_the_counter(is_counted: bool, unexplained_bytes: int, doubt: str | None) -> str:
+    if doubt == "hidden":
+        return (
+            "The runtime's counter was higher in loading or in a larger call, which hides this "
+            "step's scratch space. The holders are inferred."
+        )
+    if not is_counted:
+        return (
+            "The runtime's counter shows at least this much, and may miss some of the step. "
+            "The holders are inferred."
+        )
+    text = "The peak is by the runtime's counter"
+    text += ", which includes calls that ran at the same time" if doubt == "shared" else ""
+    text += ". The holders are inferred"
+    if unexplained_bytes > 0:
+        example = "those calls" if doubt == "shared" else "scratch space"
+        text += f", and miss {units.size(unexplained_bytes)}, such as {example} and rounding"
+    elif unexplained_bytes < 0:
+        text += f", and count {units.size(-unexplained_bytes)} too much, as when ops work in place"
+    return text + "."
 
 
 def show_groups(
@@ -104,9 +132,11 @@ def _counters(screen: Screen, allocator: Allocator) -> None:
 
 
 def _chart(screen: Screen, allocator: Allocator) -> None:
-    points, peak_bytes = allocator["chart_bytes"], allocator["peak_bytes"]
-    if not points or not peak_bytes:
+    points = allocator["chart_bytes"]
+    if not (peak_bytes := max(points, default=0)):
         return
+    if allocator["unexplained_bytes"]:
+        screen.say("The chart shows only the inferred buffers.", "dim")
     labels = {CHART_ROWS - 1: units.size(peak_bytes), 0: "0"}
     margin = len(labels[CHART_ROWS - 1])
     while len(points) > max(screen.width - margin - 2, 8):

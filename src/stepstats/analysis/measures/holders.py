@@ -8,6 +8,9 @@ import polars as pl
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
 
+# The category of what a counter shows, and no inferred buffer accounts for.
+UNEXPLAINED = "unexplained"
+
 # The categories that a model holds whatever the size of its input.
 is_model_state = (
     pl.col("category").is_in(["parameter", "gradient", "optimizer state"]).fill_null(False)
@@ -95,6 +98,15 @@ def holders(
         .with_columns(pl.col("alloc_ns", "free_ns") - start_ns)
         .select("bytes", *(name for name in Holder.__annotations__ if name != "bytes"), *more)
     )
+
+
+def with_unexplained(held: pl.DataFrame, size_bytes: int) -> pl.DataFrame:
+    """Add to Holders one that makes them add up to a counter's peak."""
+    if not size_bytes:
+        return held
+    label = "(counted, but not explained)" if size_bytes > 0 else "(inferred, but not counted)"
+    row = pl.DataFrame([{"bytes": size_bytes, "category": UNEXPLAINED, "label": label}])
+    return pl.concat([held, row], how="diagonal").sort(-pl.col("bytes"), maintain_order=True)
 
 
 def place(trace: Trace, op_id: int | None) -> Place | None:
