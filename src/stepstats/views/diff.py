@@ -80,7 +80,9 @@ def _headlines(answer: Diff) -> list[str]:
             lines.append(f"Without drift {time['net_change']:+.1%} ({', '.join(known)})")
     if peak := answer["peak"]:
         before, after = units.size(peak["base_bytes"]), units.size(peak["new_bytes"])
-        lines.append(f"Peak {before} → {after} ({peak['new_bytes'] / peak['base_bytes'] - 1:+.1%})")
+        note = ", inferred" if "inferred" in peak["base_basis"] + peak["new_basis"] else ""
+        change = peak["new_bytes"] / peak["base_bytes"] - 1
+        lines.append(f"Peak {before} → {after} ({change:+.1%}{note})")
     return lines
 
 

@@ -11,11 +11,21 @@ def show(screen: Screen, answer: Fit) -> None:
     bound = "" if answer["baseline_known"] else "at least "
     if answer["memory_bytes"] is not None:
         screen.heading(_largest(answer, units.size(answer["memory_bytes"])) + note)
+    low_bytes, high_bytes = answer["low_bytes"], answer["high_bytes"]
+    bound = "at most " if low_bytes < answer["peak_bytes"] == high_bytes else bound
+    _, *others = answer["kinds"]
+    kind = f", in {answer['kind']} steps" if others else ""
     screen.say(
         f"Predicted peak at size {answer['size']:,}: {bound}{units.size(answer['peak_bytes'])}"
-        f"{note} on {answer['device']}",
+        f"{note} on {answer['device']}{kind}",
         "bold",
     )
+    if units.size(low_bytes) != units.size(high_bytes):
+        span = f"{units.size(low_bytes)} to {units.size(high_bytes)}"
+        screen.say(f"With the allocator's rounding, it can be from {span}.")
+    if others:
+        listed = (f"{one['kind']} {units.size(one['peak_bytes'])}" for one in others)
+        screen.say(f"Other kinds of step need less: {', '.join(listed)}.")
     was, now = _where(answer["recorded"][-1]["peak_op"]), _where(answer["peak_op"])
     if not answer["peak_moved"]:
         screen.say(f"The peak stays at {now}.")

@@ -8,19 +8,21 @@ import polars as pl
 
 from stepstats.analysis.diff import costs
 from stepstats.analysis.diff.budgets import (
+    SHARED,
     Budget,
     PeakChange,
     TimeChange,
     memory_budget,
     time_budget,
 )
-from stepstats.analysis.diff.costs import Side
+from stepstats.analysis.diff.costs import Memory, Side
 from stepstats.analysis.diff.drift import ERRORS, MIN_STEPS, Drift, drift_between
 from stepstats.analysis.diff.names import paired
-from stepstats.analysis.measures import missing_kernels, op_costs
+from stepstats.analysis.measures import kinds, missing_kernels, op_costs, peaks
 from stepstats.analysis.memory import NOT_RECORDED
 from stepstats.errors import StepstatsError
 from stepstats.trace.model import Trace
+from stepstats.trace.schema import step_kind
 
 GROUPINGS = ("module", "op", "node", "kind")
 # Quartiles of a few steps can agree by luck, so a row's noise is never put below these shares.
@@ -79,10 +81,12 @@ def diff(
         raise StepstatsError(f"cannot check the time budget: {missing[0]}")
     warnings += missing
     by = _grouping(base, new, by, warnings)
-    sides = costs.side(base, by), costs.side(new, by)
-    drift = drift_between(*sides) if all(s.steps["ns"].median() for s in sides) else None
-    time, peak = _time(*sides, drift, warnings), _peak(*sides, warnings)
-    rows = _rows(*sides, by, time, peak, drift.machine if drift else 0)
+    sides = [costs.side(trace, by) for trace in _of_one_kind(base, new, warnings)]
+    is_timed = all(side.step_ns and side.steps["ns"].median() for side in sides)
+    drift = drift_between(*sides) if is_timed else None
+    memories = _like_peaks(base, new, warnings)
+    time, peak = _time(sides[0], sides[1], drift, warnings), _peak(*memories, warnings)
+    rows = _rows(sides, memories, by, time, peak, drift.machine if drift else 0)
     if fail_over and not (base.failures.is_empty() and new.failures.is_empty()):
         raise StepstatsError(
             "cannot check a budget: a run ran out of memory; see `stepstats memory`"
@@ -111,6 +115,31 @@ def _missing_kernels(base: Trace, new: Trace) -> list[str]:
     return [f"base: {text}" for text in before] + [f"new: {text}" for text in after]
 
 
+def _of_one_kind(base: Trace, new: Trace, warnings: list[str]) -> tuple[Trace, Trace]:
+    """The steps of the base's main kind, or else of each trace's own."""
+    main, new_main = (kinds.main(trace)[0] for trace in (base, new))
+    kind, new_kind = (t.steps.select(step_kind.first()).item() for t in (main, new_main))
+    if kind is not None and new.steps.select((step_kind == kind).any()).item():
+        new_main = new.select(kind=kind)
+        if len(main.steps) < len(base.steps) or len(new_main.steps) < len(new.steps):
+            warnings.append(f"times are those of the {kind} steps; --kind chooses another kind")
+    elif not {kind, new_kind} & {"other", None}:
+        warnings.append(f"new has no {kind} steps, so its {new_kind} steps are compared with them")
+    return main, new_main
+
+
+def _like_peaks(base: Trace, new: Trace, warnings: list[str]) -> tuple[Memory, Memory]:
+    """Each trace's peak. Of two with inferred lifetimes, both use a counter or neither does."""
+    found = [peaks.scarcest(peaks.by_step(trace)) for trace in (base, new)]
+    first, second = found
+    if first and second and first.inferred and second.inferred and first.counted != second.counted:
+        plain = [peaks.scarcest(peaks.by_step(t, with_counters=False)) for t in (base, new)]
+        if not any(peak and peak.is_lower_bound for peak in plain):
+            found, lacking = plain, "new" if first.counted else "base"
+            warnings.append(f"{lacking} has no counter of its peak, so neither trace's is used")
+    return Memory(base, found[0]), Memory(new, found[1])
+
+
 def _grouping(base: Trace, new: Trace, by: str, warnings: list[str]) -> str:
     first, second = (set(trace.ops["op"].unique()) for trace in (base, new))
     if by == "module" and len(first & second) < MIN_SHARED_OPS * min(len(first), len(second)):
@@ -135,7 +164,7 @@ def _time(base: Side, new: Side, drift: Drift | None, warnings: list[str]) -> Ti
     on = ["accelerator" if op_costs.on_accelerator(side.trace) else "host" for side in (base, new)]
     if on[0] != on[1]:
         warnings.append(f"rows have {on[0]} time for the base, and {on[1]} time for the new trace")
-    base_ns, new_ns = (round(cast(float, side.steps["ns"].median())) for side in (base, new))
+    base_ns, new_ns = (cast(int, side.step_ns) for side in (base, new))
     return {
         "base_ns": base_ns,
         "new_ns": new_ns,
@@ -148,14 +177,11 @@ def _time(base: Side, new: Side, drift: Drift | None, warnings: list[str]) -> Ti
     }
 
 
-def _peak(base: Side, new: Side, warnings: list[str]) -> PeakChange | None:
+def _peak(base: Memory, new: Memory, warnings: list[str]) -> PeakChange | None:
     if not (base.peak and new.peak and base.peak.peak_bytes):
         warnings.append(f"{'new' if base.peak else 'base'}: {NOT_RECORDED}")
         return None
-    basis = [
-        "inferred" if peak.inferred else "measured" if peak.baseline_known else "lower bound"
-        for peak in (base.peak, new.peak)
-    ]
+    basis = [_basis(peak) for peak in (base.peak, new.peak)]
     if basis != ["measured", "measured"]:
         warnings.append(
             f"the peaks are not both measured in full (base: {basis[0]}, new: {basis[1]})"
@@ -170,13 +196,21 @@ def _peak(base: Side, new: Side, warnings: list[str]) -> PeakChange | None:
     }
 
 
-def _joined(base: Side, new: Side, by: str) -> pl.DataFrame:
+def _basis(peak: peaks.Peak) -> str:
+    if peak.counter_doubt == "shared":
+        return SHARED
+    if peak.inferred and not peak.counted:
+        return "inferred lower bound" if peak.is_lower_bound else "inferred"
+    return "lower bound" if peak.is_lower_bound else "measured"
+
+
+def _joined(sides: list[Side], memories: tuple[Memory, Memory], by: str) -> pl.DataFrame:
     """A row per group, with each side's figures as `base_…` and `new_…`, or else zero."""
     left, right = (
         costs.times(side, by)
-        .join(costs.sizes(side, by), on="name", how="full", coalesce=True)
+        .join(costs.sizes(memory, by), on="name", how="full", coalesce=True)
         .select(pl.all().name.prefix(prefix))
-        for side, prefix in ((base, "base_"), (new, "new_"))
+        for side, memory, prefix in zip(sides, memories, ("base_", "new_"), strict=True)
     )
     if by in ("module", "node"):
         # Names that only hold memory take part too.
@@ -185,7 +219,7 @@ def _joined(base: Side, new: Side, by: str) -> pl.DataFrame:
                 [side.ops.select("name", "op", "input_shapes"), rows.select(name=pl.first())],
                 how="diagonal",
             )
-            for side, rows in ((base, left), (new, right))
+            for side, rows in zip(sides, (left, right), strict=True)
         )
         pairs = paired(*described).select(base_name="name", key="name_new")
         left = left.join(pairs, on="base_name", how="left")
@@ -196,7 +230,12 @@ def _joined(base: Side, new: Side, by: str) -> pl.DataFrame:
 
 
 def _rows(
-    base: Side, new: Side, by: str, time: TimeChange | None, peak: PeakChange | None, machine: float
+    sides: list[Side],
+    memories: tuple[Memory, Memory],
+    by: str,
+    time: TimeChange | None,
+    peak: PeakChange | None,
+    machine: float,
 ) -> pl.DataFrame:
     def change(name: str) -> pl.Expr:
         return pl.col(f"new_{name}") - pl.col(f"base_{name}")
@@ -225,7 +264,7 @@ def _rows(
     counted_bytes = pl.when(explained).then(direct).otherwise(change("held"))
 
     unknown = pl.lit(None, pl.Float64)
-    rows = _joined(base, new, by).select(
+    rows = _joined(sides, memories, by).select(
         name=pl.coalesce("new_name", "base_name"),
         base_name="base_name",
         status=pl.when(pl.col("base_name").is_null())
@@ -233,16 +272,16 @@ def _rows(
         .when(pl.col("new_name").is_null())
         .then(pl.lit("removed"))
         .otherwise(pl.lit("matched")),
-        base_ns=whole(pl.col("base_ns"), len(base.steps)),
-        new_ns=whole(pl.col("new_ns"), len(new.steps)),
+        base_ns=whole(pl.col("base_ns"), len(sides[0].steps)),
+        new_ns=whole(pl.col("new_ns"), len(sides[1].steps)),
         change_ns=whole(change("ns"), time),
         gap_change_ns=whole(change("gap_ns"), time),
         noise_ns=whole(noise_ns, has_noise),
         significant=significant if has_noise else pl.lit(None, pl.Boolean),
-        base_held_bytes=whole(pl.col("base_held"), base.peak),
-        new_held_bytes=whole(pl.col("new_held"), new.peak),
-        base_allocated_bytes=whole(pl.col("base_allocated"), base.peak),
-        new_allocated_bytes=whole(pl.col("new_allocated"), new.peak),
+        base_held_bytes=whole(pl.col("base_held"), memories[0].peak),
+        new_held_bytes=whole(pl.col("new_held"), memories[1].peak),
+        base_allocated_bytes=whole(pl.col("base_allocated"), memories[0].peak),
+        new_allocated_bytes=whole(pl.col("new_allocated"), memories[1].peak),
         time_share=counted_ns / step_ns if time else unknown,
         memory_share=counted_bytes / peak["base_bytes"] if peak else unknown,
     )

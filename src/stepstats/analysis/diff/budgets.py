@@ -9,9 +9,12 @@ from stepstats.errors import StepstatsError
 from stepstats.trace import units
 from stepstats.trace.schema import device_kind
 
+# The basis of a peak that a counter gave while other calls used the allocator.
+SHARED = "measured with other calls"
+
 
 class TimeChange(TypedDict):
-    """The median step. Changes are relative, and `drift` is that of the typical op."""
+    """Each trace's `step_ns`. Changes are relative, and `drift` is that of the typical op."""
 
     base_ns: int
     new_ns: int
@@ -24,7 +27,7 @@ class TimeChange(TypedDict):
 
 
 class PeakChange(TypedDict):
-    """A basis is "measured", "inferred" or "lower bound"."""
+    """A basis says how far a peak can be trusted. docs/methods/diff.md lists them."""
 
     base_bytes: int
     new_bytes: int
@@ -116,6 +119,11 @@ def memory_budget(peak: PeakChange | None, rows: pl.DataFrame, limit: float) -> 
             "cannot check the memory budget: a trace has no memory records; `stepstats record` "
             "keeps them"
         )
+    if SHARED in (peak["base_basis"], peak["new_basis"]):
+        raise StepstatsError(
+            "cannot check the memory budget: a peak includes calls that ran at the same time, "
+            "which differ from run to run; record with one call at a time"
+        )
     base = f"{peak['base_basis']}, {device_kind(peak['base_device'] or '')}"
     new = f"{peak['new_basis']}, {device_kind(peak['new_device'] or '')}"
     if base != new:
@@ -127,6 +135,8 @@ def memory_budget(peak: PeakChange | None, rows: pl.DataFrame, limit: float) -> 
     reason = (
         f"peak memory {change:+.1%}, {'over' if over else 'within'} the budget of {limit * 100:g}%"
     )
+    if "inferred" in peak["base_basis"]:
+        reason += ", by an estimate from inferred lifetimes"
     cause = None
     if over:
         row = rows.sort(-pl.col("memory_share"), "name").row(0, named=True)

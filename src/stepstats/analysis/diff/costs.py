@@ -6,13 +6,14 @@ import polars as pl
 
 from stepstats.analysis.diff.names import op_kinds
 from stepstats.analysis.measures import gaps, op_costs, peaks
-from stepstats.analysis.measures.holders import buffers_of, live_after
+from stepstats.analysis.measures.holders import UNEXPLAINED, buffers_of, live_after
 from stepstats.analysis.measures.step_times import StepTimes
 from stepstats.trace import intervals, lifetimes
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import STEP_KEY, conform, end_ns, is_device_work, is_host
 
 BETWEEN_OPS = "(between ops)"
+BETWEEN_STEPS = "(between steps)"
 HELD_BEFORE = "(held before the step)"
 
 
@@ -20,23 +21,28 @@ HELD_BEFORE = "(held before the step)"
 class Side:
     """`ops` has a row per op with its group's `name`, `work_ns`, and the `gap_ns` charged to it.
 
-    `steps` has each step's `ns` on its slowest rank, and its number of `ranks`.
+    `steps` has each step's `ns` on its slowest rank, the `between_ns` of that which lies outside
+    its bounds, and its number of `ranks`. They are the steps of `trace`, which has one kind.
     """
 
     trace: Trace
     ops: pl.DataFrame
     steps: pl.DataFrame
+    step_ns: int | None
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A peak in any kind of step of the whole `trace`."""
+
+    trace: Trace
     peak: peaks.Peak | None
 
 
 def side(trace: Trace, by: str) -> Side:
-    ops, bounds, owners = trace.ops, StepTimes(trace).exclusive, op_costs.owners(trace.ops)
-    if by == "module":
-        names = op_costs.module_names(ops)
-    elif by == "kind":
-        names = op_kinds(ops)
-    else:
-        names = ops[by].fill_null(f"(no {by})").gather(owners)
+    times = StepTimes(trace)
+    ops, bounds, owners = trace.ops, times.exclusive, op_costs.owners(trace.ops)
+    names = _names(ops, by)
     if op_costs.on_accelerator(trace):
         working, work = ops.select(is_device_work).to_series(), pl.col("duration_ns")
     else:
@@ -48,8 +54,26 @@ def side(trace: Trace, by: str) -> Side:
         _gaps(ops, working, bounds),
         gap_name=ops["gap_module"].fill_null(names) if by == "module" else names,
     )
-    steps = bounds.group_by("step").agg(ns=intervals.length_ns.max(), ranks=pl.len())
-    return Side(trace, costs, steps, peaks.scarcest(peaks.by_step(trace)))
+    own = bounds.select(*STEP_KEY, own_ns=intervals.length_ns)
+    steps = (
+        times.timed.join(own, on=STEP_KEY)
+        .group_by("step")
+        .agg(
+            ns=intervals.length_ns.max(),
+            between_ns=(intervals.length_ns - pl.col("own_ns")).clip(0).mean(),
+            ranks=pl.len(),
+        )
+    )
+    return Side(trace, costs, steps, times.step_ns)
+
+
+def _names(ops: pl.DataFrame, by: str) -> pl.Series:
+    """The group of each op."""
+    if by == "module":
+        return op_costs.module_names(ops)
+    if by == "kind":
+        return op_kinds(ops)
+    return ops[by].fill_null(f"(no {by})").gather(op_costs.owners(ops))
 
 
 def _host_work(ops: pl.DataFrame) -> pl.Series:
@@ -99,6 +123,10 @@ def times(of: Side, by: str) -> pl.DataFrame:
         parts = [sums.drop("gap_ns"), between.filter(pl.col("gap_ns") > 0)]
         sums = pl.concat(parts, how="diagonal")
     ranks = of.steps.select("step", "ranks")
+    outside = of.steps.filter(pl.col("between_ns") > 0).select(
+        "step", name=pl.lit(BETWEEN_STEPS), gap_ns=pl.col("between_ns") * pl.col("ranks")
+    )
+    sums = pl.concat([sums, outside], how="diagonal_relaxed")
     # A step in which a name did not run counts as zero for it.
     return (
         sums.select("name")
@@ -112,15 +140,15 @@ def times(of: Side, by: str) -> pl.DataFrame:
     )
 
 
-def sizes(of: Side, by: str) -> pl.DataFrame:
+def sizes(of: Memory, by: str) -> pl.DataFrame:
     """Per name, in the step and allocator of the peak: bytes held at it, allocated, and owned."""
     buffers = buffers_of(of.trace, of.peak.key) if of.peak else conform("allocations")
-    maker, size = of.ops["name"].gather(buffers["op_id"]), pl.col("bytes")
+    maker, size = _names(of.trace.ops, by).gather(buffers["op_id"]), pl.col("bytes")
     unknown = (
         pl.when(lifetimes.held_before).then(pl.lit(HELD_BEFORE)).otherwise(pl.lit(f"(no {by})"))
     )
     own = [pl.col("module")] if by == "module" else []
-    return (
+    rows = (
         buffers.with_columns(name=pl.coalesce(*own, maker, unknown))
         .group_by("name")
         .agg(
@@ -128,4 +156,9 @@ def sizes(of: Side, by: str) -> pl.DataFrame:
             allocated=(size * ~lifetimes.held_before).sum(),
             owned=size.sum(),
         )
+    )
+    if not (of.peak and (rest := of.peak.unexplained_bytes)):
+        return rows
+    return pl.concat(
+        [rows, pl.DataFrame([(f"({UNEXPLAINED})", rest, 0, rest)], rows.schema, orient="row")]
     )

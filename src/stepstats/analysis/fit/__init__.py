@@ -1,28 +1,30 @@
 """The memory peak at another size, from recordings at two or three. See docs/methods/fit.md."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Integral
 from typing import TypedDict
 
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from stepstats.analysis.fit import pairs
+from stepstats.analysis.fit import counters, pairs
+from stepstats.analysis.fit.replay import Recording, Replay
 from stepstats.analysis.measures import peaks
-from stepstats.analysis.measures.holders import Place, buffers_of, is_model_state, place
+from stepstats.analysis.measures.holders import Place, buffers_of, place
 from stepstats.analysis.memory import NOT_RECORDED
 from stepstats.errors import StepstatsError
 from stepstats.trace import units
-from stepstats.trace.buffers import Buffers
 from stepstats.trace.model import Trace
+from stepstats.trace.schema import STEP_KEY, step_kind
 
-Floats = NDArray[np.float64]
-
-WARN_SHARE = 0.01
-REFUSE_SHARE = 0.25
 MAX_SIZE = 2**40
+# A peak is given only if it is within this share of both its bounds.
+MAX_ERROR = 0.1
+_DOUBTS = {
+    "shared": "other calls ran at the same time and the runtime's counter includes them, so one "
+    "call's peak is unknown; record with one call at a time",
+    "hidden": "the runtime's counter had a higher peak before the step, from loading or a larger "
+    "call, which hides the step's scratch space; record a larger size, with no larger call before",
+}
 
 
 class Recorded(TypedDict):
@@ -33,11 +35,22 @@ class Recorded(TypedDict):
     peak_op: Place | None
 
 
+class KindPeak(TypedDict):
+    kind: str
+    peak_bytes: int
+
+
 class Fit(TypedDict):
     size: int
     peak_bytes: int
+    # The least and the most that the peak can be, which differ where an arena rounds its blocks.
+    low_bytes: int
+    high_bytes: int
     peak_op: Place | None
     peak_moved: bool
+    # The kind of step that has that peak, and each kind's at that size, highest first.
+    kind: str
+    kinds: list[KindPeak]
     memory_bytes: int | None
     largest: int | None
     allocator: str
@@ -49,50 +62,20 @@ class Fit(TypedDict):
     warnings: list[str]
 
 
-@dataclass(frozen=True)
-class _Recording:
-    """One allocator in one step: its peak, and its buffers."""
+class _Kind:
+    """One kind of step, in each recording."""
 
-    size: int
-    trace: Trace
-    peak: peaks.Peak
-    buffers: pl.DataFrame
+    def __init__(self, name: str, recordings: list[Recording]) -> None:
+        self.name, self.recordings = name, recordings
+        self.replay = Replay(recordings)
 
+    def bounds(self, size: int) -> counters.Bounds:
+        return counters.bounds(self.recordings, self.replay, size)
 
-class _Replay:
-    """The largest recording's allocations and frees, with each buffer's size as a curve."""
-
-    def __init__(self, recordings: list[_Recording], known_bytes: Floats) -> None:
-        self.reference = recordings[-1]
-        buffers = self.reference.buffers
-        self.recorded_bytes = known_bytes[-1]
-        self.slope, self.curve = _curves(recordings, known_bytes)
-        self.before = buffers["before"].to_numpy()
-        events = Buffers.of(buffers.with_columns(id=pl.int_range(pl.len()))).events()
-        self.rows = events["id"].to_numpy()
-        self.signs = events["delta_bytes"].sign().to_numpy()
-
-    def peak(self, size: int) -> tuple[int, int | None]:
-        """The peak in bytes, and the op that reaches it: None if the step never rises."""
-        distance = float(size - self.reference.size)
-        extended = self.recorded_bytes + self.slope * distance + self.curve * distance**2
-        sizes = np.maximum(extended, 0).round()
-        levels = np.cumsum(np.append(sizes[self.before].sum(), sizes[self.rows] * self.signs))
-        top = int(levels.argmax())
-        op_id = self.reference.buffers["op_id"][int(self.rows[top - 1])] if top else None
-        return int(levels[top]), op_id
-
-    def largest(self, memory_bytes: int) -> int | None:
-        """0 if not even size 1 fits, and None if every size does."""
-        fits, fails = 0, MAX_SIZE
-        if self.peak(fails)[0] <= memory_bytes:
-            return None
-        while fails - fits > 1:
-            middle = (fits + fails) // 2
-            fits, fails = (
-                (middle, fails) if self.peak(middle)[0] <= memory_bytes else (fits, middle)
-            )
-        return fits
+    def peak_bytes(self, size: int) -> int:
+        """The figure that is off from both bounds by the same share."""
+        low, high = self.bounds(size)
+        return 2 * low * high // max(low + high, 1)
 
 
 def fit(
@@ -100,40 +83,78 @@ def fit(
 ) -> Fit:
     """Predict the peak at size `at`, and the largest size whose peak fits in `memory_bytes`.
 
-    `traces` holds the same step at two or three sizes, such as batch sizes or sequence lengths.
+    `traces` holds the same steps at two or three sizes, such as batch sizes or sequence lengths.
     """
     _check_request(traces, at, memory_bytes)
-    recordings = [_recording(int(size), traces[size]) for size in sorted(traces)]
-    _check_alike(recordings)
-    reference = recordings[-1]
-    known_bytes, unpaired_share = _paired(recordings)
-    replay = _Replay(recordings, known_bytes)
-    largest = None if memory_bytes is None else replay.largest(memory_bytes)
-    size = int(at or (reference.size if largest is None else max(largest, 1)))
-    peak_bytes, op_id = replay.peak(size)
+    warnings = [warning for size in sorted(traces) for warning in traces[size].warnings]
+    kinds = _kinds({int(size): traces[size] for size in sorted(traces)}, warnings)
+    last_size = int(max(traces))
+    largest = None if memory_bytes is None else _largest(kinds, memory_bytes)
+    size = int(at or (last_size if largest is None else max(largest, 1)))
+    kinds.sort(key=lambda kind: -kind.bounds(size).high_bytes)
+    worst = kinds[0]
+    recordings, reference = worst.recordings, worst.recordings[-1]
+    (low_bytes, high_bytes), peak_bytes = worst.bounds(size), worst.peak_bytes(size)
+    if peak_bytes > (1 + MAX_ERROR) * low_bytes:
+        if at is not None:
+            raise StepstatsError(_too_uncertain(worst, size))
+        peak_bytes = high_bytes
+    if (
+        largest
+        and memory_bytes
+        and _least_bytes(kinds, largest + largest // 10 + 1) <= memory_bytes
+    ):
+        warnings.append(
+            "the allocator's rounding is not known at every size, so the largest size allows for "
+            "the most that it can be; a larger one may fit too"
+        )
+    op_id = worst.replay.peak(size)[1]
+    has_moved = op_id != worst.replay.peak(last_size)[1]
+    if reference.peak.unexplained_bytes:
+        # The buffers do not say where a counter's peak will be.
+        op_id, has_moved = reference.peak.op_id, False
 
-    warnings = [warning for recording in recordings for warning in recording.trace.warnings]
-    warnings += _doubts(recordings, known_bytes, unpaired_share)
+    for kind in kinds:
+        prefix = f"in {kind.name} steps, " if len(kinds) > 1 else ""
+        warnings += [prefix + doubt for doubt in kind.replay.doubts]
     if largest == 0:
-        warnings.append(f"not even size 1 fits: it needs {units.size(replay.peak(1)[0])}")
-    if replay.peak(MAX_SIZE)[0] == reference.peak.peak_bytes:
+        warnings.append(f"not even size 1 fits: it needs {units.size(_most_bytes(kinds, 1))}")
+    if _most_bytes(kinds, MAX_SIZE) <= _most_bytes(kinds, last_size):
         warnings.append(
             "nothing grows with the size, so no size is the largest; "
             "check that the recordings were made at different sizes"
         )
-    inferred = any(r.peak.inferred or r.peak.baseline_inferred for r in recordings)
+    if guessed := [str(r.size) for r in recordings if r.peak.inferred and not r.peak.counted]:
+        warnings.append(
+            f"this rests on an estimate: at size {' and '.join(guessed)}, lifetimes are inferred "
+            "and no counter of the runtime's gave the whole peak, so scratch space may be missing"
+        )
+    is_estimate = any(r.peak.is_estimate for r in recordings)
+    # A counter's peak is measured, but how it grows is partly inferred.
+    is_counted = any(r.peak.counted for r in recordings)
     return {
         "size": size,
         "peak_bytes": peak_bytes,
+        "low_bytes": low_bytes,
+        "high_bytes": high_bytes,
         "peak_op": place(reference.trace, op_id),
-        "peak_moved": op_id != reference.peak.op_id,
+        "peak_moved": has_moved,
+        "kind": worst.name,
+        "kinds": [
+            {
+                "kind": kind.name,
+                "peak_bytes": peak_bytes if kind is worst else kind.peak_bytes(size),
+            }
+            for kind in kinds
+        ],
         "memory_bytes": memory_bytes,
         "largest": largest,
         "allocator": reference.peak.allocator,
         "device": reference.peak.device,
-        "baseline_known": all(r.peak.baseline_known for r in recordings),
-        "inferred": ["peak_bytes", "largest", "recorded"] if inferred else [],
-        "unpaired_share": unpaired_share,
+        "baseline_known": not any(r.peak.is_lower_bound for r in recordings),
+        "inferred": ["peak_bytes", "largest"] * (is_estimate or is_counted)
+        + ["recorded"] * is_estimate,
+        "unpaired_share": worst.replay.unpaired_share,
         "recorded": [
             {
                 "size": r.size,
@@ -160,125 +181,86 @@ def _check_request(traces: Mapping[int, Trace], at: int | None, memory_bytes: in
         raise StepstatsError(f"the memory must be more than 0 bytes, not {memory_bytes}")
 
 
-def _recording(size: int, trace: Trace) -> _Recording:
-    """The scarcest allocator, at its highest."""
+def _kinds(traces: dict[int, Trace], warnings: list[str]) -> list[_Kind]:
+    """Each kind of step that all the recordings have."""
+    found = {size: _recordings(size, trace) for size, trace in traces.items()}
+    names = sorted({name for by_kind in found.values() for name in by_kind})
+    shared = [name for name in names if all(name in by_kind for by_kind in found.values())]
+    if not shared and all(len(by_kind) == 1 for by_kind in found.values()) and "other" in names:
+        # One recording may know the kind of its steps where another does not.
+        return [_Kind("other", [one for by_kind in found.values() for one in by_kind.values()])]
+    if not shared:
+        listed = "; ".join(f"{', '.join(by_kind)} at size {n}" for n, by_kind in found.items())
+        raise StepstatsError(f"the recordings share no kind of step: {listed}")
+    warnings += [
+        f"not every recording has {name} steps, so those are left out, and may need more memory"
+        for name in names
+        if name not in shared
+    ]
+    kinds = []
+    for name in shared:
+        try:
+            kinds.append(_Kind(name, [by_kind[name] for by_kind in found.values()]))
+        except StepstatsError as error:
+            if len(shared) == 1:
+                raise
+            raise StepstatsError(f"in {name} steps, {error}; --kind chooses another kind") from None
+    return kinds
+
+
+def _recordings(size: int, trace: Trace) -> dict[str, Recording]:
+    """By kind of step, the scarcest allocator at its highest."""
     if len(trace.failures):
         raise StepstatsError(
             f"at size {size} the step ran out of memory, so part of it is missing; "
             "record a smaller size, or select a whole step with --step"
         )
-    # Of steps with equal peaks the last is taken, since it is furthest from warming up.
-    peak = peaks.scarcest(peaks.by_step(trace).sort(-pl.col("peak_bytes"), -pl.col("step"), "rank"))
-    if peak is None:
+    rows = peaks.by_step(trace).join(trace.steps.select(*STEP_KEY, step_kind), on=STEP_KEY)
+    if rows.is_empty():
         raise StepstatsError(f"at size {size}, {NOT_RECORDED}")
-    buffers = pairs.described(trace, buffers_of(trace, peak.key))
-    return _Recording(size, trace, peak, buffers)
+    if (rows["kind"] != "compile").any():
+        rows = rows.filter(pl.col("kind") != "compile")
+    # Of steps with equal peaks the last is taken, since it is furthest from warming up.
+    is_shared = pl.col("counter_doubt").eq_missing("shared")
+    rows = rows.sort(is_shared, ~pl.col("counted"), -pl.col("peak_bytes"), -pl.col("step"), "rank")
+    found = {}
+    for (kind,), own in rows.partition_by("kind", as_dict=True, include_key=False).items():
+        peak = peaks.scarcest(own)
+        assert peak is not None
+        if peak.counter_doubt in _DOUBTS:
+            raise StepstatsError(f"at size {size}, {_DOUBTS[peak.counter_doubt]}")
+        buffers = pairs.described(trace, buffers_of(trace, peak.key))
+        found[str(kind)] = Recording(size, trace, peak, buffers)
+    return found
 
 
-def _check_alike(recordings: list[_Recording]) -> None:
-    reference = recordings[-1]
-    for other in recordings[:-1]:
-        both, sizes = (other, reference), f"at sizes {other.size} and {reference.size}"
-        names = [r.peak.allocator for r in both]
-        if len({name.rstrip("0123456789") for name in names}) > 1:
-            raise StepstatsError(f"the recordings {sizes} use different allocators: {names}")
-        weights = [int(r.buffers.filter(category="parameter")["bytes"].sum()) for r in both]
-        # A table of positions may grow with the sequence length, so a little is allowed.
-        if 0 < min(weights) < 0.9 * max(weights):
-            raise StepstatsError(
-                f"the recordings {sizes} are of different models: their parameters take "
-                f"{units.size(weights[0])} and {units.size(weights[1])}"
-            )
-        if reference.peak.peak_bytes < 0.9 * other.peak.peak_bytes:
-            raise StepstatsError(
-                f"the peak falls from {units.size(other.peak.peak_bytes)} to "
-                f"{units.size(reference.peak.peak_bytes)} {sizes}; are the sizes swapped?"
-            )
+def _least_bytes(kinds: list[_Kind], size: int) -> int:
+    return max(kind.bounds(size).low_bytes for kind in kinds)
 
 
-def _paired(recordings: list[_Recording]) -> tuple[Floats, float]:
-    """The last recording's buffers in each recording (NaN if absent), and the unpaired share."""
-    reference = recordings[-1]
-    own_bytes = reference.buffers["bytes"].to_numpy().astype(np.float64)
-    rows, share = [], 0.0
-    for other in recordings[:-1]:
-        found = pairs.partners(other.buffers, reference.buffers, reference.size / other.size)
-        their_bytes = other.buffers["bytes"].to_numpy()
-        rows.append(np.where(found >= 0, their_bytes[found], np.nan))
-        for paired, whole in (
-            (their_bytes[found[found >= 0]].sum(), their_bytes.sum()),
-            (own_bytes[found >= 0].sum(), own_bytes.sum()),
-        ):
-            share = max(share, float((whole - paired) / max(whole, 1)))
-    if share > REFUSE_SHARE:
-        cause = _more_buffers(recordings) or "record the same step of the same model at each size"
-        raise StepstatsError(
-            f"the recordings do not pair: {share:.0%} of their bytes have no partner; {cause}"
-        )
-    return np.array([*rows, own_bytes]), share
+def _most_bytes(kinds: list[_Kind], size: int) -> int:
+    return max(kind.bounds(size).high_bytes for kind in kinds)
 
 
-def _curves(recordings: list[_Recording], known_bytes: Floats) -> tuple[Floats, Floats]:
-    """Each buffer's growth from the largest size: bytes per unit, and per unit squared."""
-    *smaller, size = (recording.size for recording in recordings)
-    own = known_bytes[-1]
-    rounding = _rounding_bytes(recordings)
-    slopes = [
-        (own - row) / (size - other) for other, row in zip(smaller, known_bytes, strict=False)
-    ]
-    slope = np.where(np.isnan(slopes[-1]), slopes[0], slopes[-1])
-    # A slope would magnify the allocator's rounding. So a buffer that is proportional to the size
-    # but for that rounding is taken to be exactly so.
-    through_zero = np.outer([*smaller, size], own / size)
-    proportional = (np.abs(known_bytes - through_zero) < rounding).all(axis=0) & (slope > 0)
-    curve = np.zeros_like(own)
-    if len(smaller) == 2:
-        bend = (slopes[1] - slopes[0]) / (smaller[1] - smaller[0])
-        sag_bytes = bend * (smaller[1] - smaller[0]) * (size - smaller[1])
-        # A buffer that kept its size and then jumped is a workspace, and is not given a curve.
-        rising = known_bytes[1] > known_bytes[0]
-        curve = np.where((sag_bytes >= rounding) & rising & ~proportional, bend, 0)
-        slope = slope + curve * (size - smaller[1])
-    fixed = recordings[-1].buffers.select(is_model_state).to_series().to_numpy()
-    guess = np.where(fixed, 0, own / size)
-    slope = np.where(np.isnan(slope), guess, np.where(proportional, own / size, slope))
-    return np.maximum(slope, 0), curve
-
-
-def _rounding_bytes(recordings: list[_Recording]) -> int:
-    """The multiple that the allocator rounds up to, as far as its sizes show."""
-    made = pl.concat(r.buffers.filter(~pl.col("before"))["bytes"] for r in recordings)
-    return int(np.gcd.reduce(made.to_numpy(), initial=pairs.ROUNDING_BYTES))
-
-
-def _more_buffers(recordings: list[_Recording]) -> str | None:
-    fewer, more = (len(recordings[i].buffers.filter(~pl.col("before"))) for i in (0, -1))
-    if more <= 1.1 * fewer + 4:
+def _largest(kinds: list[_Kind], memory_bytes: int) -> int | None:
+    """0 if not even size 1 fits, and None if every size does."""
+    fits, fails = 0, MAX_SIZE
+    if _most_bytes(kinds, fails) <= memory_bytes:
         return None
+    while fails - fits > 1:
+        middle = (fits + fails) // 2
+        if _most_bytes(kinds, middle) <= memory_bytes:
+            fits = middle
+        else:
+            fails = middle
+    return fits
+
+
+def _too_uncertain(kind: _Kind, size: int) -> str:
+    low_bytes, high_bytes = kind.bounds(size)
     return (
-        f"the number of buffers rises from {fewer:,} to {more:,}, as in a loop over the size, "
-        "and fit extends only their sizes"
+        f"at size {size:,} the peak can be anywhere from {units.size(low_bytes)} to "
+        f"{units.size(high_bytes)}, because the allocator rounds its blocks up to powers of two "
+        "and shows scratch space only as rounded; record larger sizes, such as a half and a "
+        "quarter of that one, or pass --memory alone for a size that allows for the most"
     )
-
-
-def _doubts(recordings: list[_Recording], known_bytes: Floats, unpaired_share: float) -> list[str]:
-    doubts = []
-    if unknown := [str(r.size) for r in recordings if not r.peak.baseline_known]:
-        doubts.append(
-            f"what was held before the step is not known at size {' and '.join(unknown)}, so the "
-            "peak is a lower bound and the largest size an upper bound; `stepstats record` has it"
-        )
-    more_buffers = _more_buffers(recordings)
-    if unpaired_share > WARN_SHARE or (more_buffers and unpaired_share):
-        cause = more_buffers or "those are taken to grow in proportion to the size"
-        doubts.append(f"{unpaired_share:.1%} of the bytes have no partner; {cause}")
-    if len(recordings) == 2:
-        small, large = known_bytes
-        ratio = recordings[1].size / recordings[0].size
-        steep = large > 1.1 * ratio * small + _rounding_bytes(recordings)
-        if (share := large[steep].sum() / max(large.sum(), 1)) > WARN_SHARE:
-            doubts.append(
-                f"{share:.0%} of the bytes grow faster than the size, so at larger sizes the peak "
-                "will be higher than predicted; a third recording allows quadratic growth"
-            )
-    return doubts

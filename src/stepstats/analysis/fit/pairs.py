@@ -1,12 +1,16 @@
 """Which buffer of a smaller recording is which buffer of a larger one."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from stepstats.analysis.measures import repeats
+from stepstats.analysis.measures.holders import is_model_state
 from stepstats.trace import lifetimes
 from stepstats.trace.model import Trace
+from stepstats.trace.schema import STEP_KEY, end_ns
 
 Integers = NDArray[np.int64]
 
@@ -16,6 +20,10 @@ GROUPINGS = (
     ("before", "kept", "category", "label", "module", "phase", "op", "outer_op"),
     ("before", "kept", "stem", "phase"),
 )
+# A gradient that the first micro-batch makes and keeps is a temporary in the others.
+ACROSS_ROUNDS = ("stem", "phase")
+# As a `round`: held before the step, and made after its last backward pass.
+BEFORE, AFTER = -1, -2
 ROUNDING_BYTES = 512
 MAX_ALIGNMENT_CELLS = 20_000_000
 
@@ -31,7 +39,8 @@ def described(trace: Trace, buffers: pl.DataFrame) -> pl.DataFrame:
     of_maker = ("node", "op", "phase", "outer_op", "module")
     node = repeats.numerical_order(pl.col("node"))
     return (
-        buffers.hstack(makers.select(pl.all().gather(buffers["op_id"])))
+        _with_rounds(trace, buffers)
+        .hstack(makers.select(pl.all().gather(buffers["op_id"])))
         .with_columns(pl.when(~before).then(name).alias(name) for name in of_maker)
         .with_columns(
             before=before,
@@ -42,11 +51,65 @@ def described(trace: Trace, buffers: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _with_rounds(trace: Trace, buffers: pl.DataFrame) -> pl.DataFrame:
+    """Under gradient accumulation, a step has a `round` of forward and backward per micro-batch.
+
+    A buffer `piles_up` if an earlier round made it, and it is still held in the last backward pass.
+    """
+    phase = pl.col("phase")
+    passes = (
+        trace.ops.select(*STEP_KEY, "kind", "phase", "start_ns", end_ns)
+        .join(buffers.select(STEP_KEY).head(1), on=STEP_KEY, how="semi")
+        .filter(phase.is_in(["forward", "backward"]), kind="op")
+        .sort("start_ns")
+        .with_columns(number=phase.rle_id())
+        .filter(phase="backward")
+        .group_by("number", maintain_order=True)
+        .agg(pl.col("start_ns").min(), pl.col("end_ns").max())
+    )
+    number = passes["end_ns"].sort().search_sorted(buffers["alloc_ns"].fill_null(0)).cast(pl.Int64)
+    made_in = pl.when(number < len(passes)).then(number).otherwise(AFTER)
+    outlasts = (pl.col("free_ns") > pl.lit(passes["start_ns"].max(), pl.Int64)).fill_null(True)
+    return buffers.with_columns(
+        round=pl.when(lifetimes.held_before).then(BEFORE).otherwise(made_in)
+    ).with_columns(
+        piles_up=pl.col("round").is_between(0, len(passes) - 2) & outlasts & ~is_model_state
+    )
+
+
+def rounds(buffers: pl.DataFrame) -> int:
+    """The number of micro-batches in `described` rows."""
+    return int(buffers.select(pl.col("round").max().clip(BEFORE) + 1).item() or 0)
+
+
 def partners(small: pl.DataFrame, large: pl.DataFrame, ratio: float) -> Integers:
-    """For each `described` row of `large`, its row of `small`, or -1. `ratio` is of their sizes."""
+    """For each `described` row of `large`, its row of `small`, or -1. `ratio` is of their sizes.
+
+    If the numbers of micro-batches differ, each of `large` is paired with the like one of `small`.
+    """
+    few, many = rounds(small), rounds(large)
+    if few == many or not (few and many):
+        return _partners(small, large, ratio, GROUPINGS)
+    found = np.full(len(large), -1)
+    for number in (BEFORE, *range(many), AFTER):
+        like = few - 1 if 0 < number == many - 1 else min(number, max(few - 2, 1), few - 1)
+        ours, theirs = (
+            rows["round"].to_numpy() == n for rows, n in ((small, like), (large, number))
+        )
+        own = _partners(
+            small.filter(ours), large.filter(theirs), ratio, (*GROUPINGS, ACROSS_ROUNDS)
+        )
+        # The row for no partner is the last, -1.
+        found[theirs] = np.append(np.flatnonzero(ours), -1)[own]
+    return found
+
+
+def _partners(
+    small: pl.DataFrame, large: pl.DataFrame, ratio: float, groupings: Sequence[Sequence[str]]
+) -> Integers:
     found = np.full(len(large), -1)
     small_bytes, large_bytes = small["bytes"].to_numpy(), large["bytes"].to_numpy()
-    for key in GROUPINGS:
+    for key in groupings:
         left_small = small.with_row_index("small").filter(~np.isin(np.arange(len(small)), found))
         left_large = large.with_row_index("large").filter(found < 0)
         groups = (
