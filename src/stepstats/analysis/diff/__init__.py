@@ -182,7 +182,7 @@ def _peak(base: Memory, new: Memory, warnings: list[str]) -> PeakChange | None:
         warnings.append(f"{'new' if base.peak else 'base'}: {NOT_RECORDED}")
         return None
     basis = [_basis(peak) for peak in (base.peak, new.peak)]
-    if basis != ["measured", "measured"]:
+    if set(basis) not in ({"measured"}, {"counted"}):
         warnings.append(
             f"the peaks are not both measured in full (base: {basis[0]}, new: {basis[1]})"
         )
@@ -199,7 +199,9 @@ def _peak(base: Memory, new: Memory, warnings: list[str]) -> PeakChange | None:
 def _basis(peak: peaks.Peak) -> str:
     if peak.counter_doubt == "shared":
         return SHARED
-    if peak.inferred and not peak.counted:
+    if peak.counted:
+        return "counted"
+    if peak.inferred:
         return "inferred lower bound" if peak.is_lower_bound else "inferred"
     return "lower bound" if peak.is_lower_bound else "measured"
 

@@ -10,7 +10,7 @@ from stepstats.trace import units
 from stepstats.trace.schema import device_kind
 
 # The basis of a peak that a counter gave while other calls used the allocator.
-SHARED = "measured with other calls"
+SHARED = "counted with other calls"
 
 
 class TimeChange(TypedDict):
