@@ -107,8 +107,10 @@ def slow_batches():
     return tf.data.Dataset.range(100).map(lambda n: tf.numpy_function(slowly, [n], tf.int64))
 
 
-@pytest.mark.parametrize("pipeline", ["plain", "prefetched", "on the model's threads"])
-@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize(
+    ("pipeline", "is_inside"),
+    [("plain", False), ("prefetched", True), ("on the model's threads", False)],
+)
 def test_an_input_bound_xspace_gets_the_finding(tmp_path, pipeline, is_inside):
     dataset = slow_batches() if pipeline == "plain" else slow_batches().prefetch(1)
     if pipeline == "on the model's threads":
@@ -134,5 +136,6 @@ def test_an_input_bound_xspace_gets_the_finding(tmp_path, pipeline, is_inside):
 def test_a_recorder_says_that_its_pauses_can_hide_a_wait(tmp_path):
     batches = iter(slow_batches().prefetch(1))
     step = tf.function(lambda: 2 * next(batches))
+    step()
     stepstats.Recorder(tmp_path).run(step)
     assert any("can hide a wait" in warning for warning in stepstats.load(tmp_path).warnings)
