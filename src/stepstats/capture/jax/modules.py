@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import jax
@@ -106,10 +106,23 @@ class Modules:
         if not self._running:
             return f"{MODEL_MARK}{kind.__name__}{MODEL_MARK}{_variable_holding(module)}"
         parts = list(_parts(self._running[-1]))
-        # Under a scan or a checkpoint, the module that runs is a copy.
         paths = [path for path, part in parts if part is module][:1]
-        paths = paths or [path for path, part in parts if type(part) is kind]
+        # Under a scan or a checkpoint, the module that runs is a copy.
+        alike = {id(part): path for path, part in parts if type(part) is kind}
+        paths = paths or _given_to_transformation(alike) or list(alike.values())
         return paths[0] if len(paths) == 1 else kind.__name__
+
+
+def _given_to_transformation(paths: dict[int, str]) -> list[str]:
+    """Of these modules, by id, those that the nearest call of a library was given."""
+    for frame in _tracing_frames():
+        if "args" in frame.f_code.co_varnames:
+            args = frame.f_locals.get("args")
+            frames.drop_copy_of_variables(frame)
+            given = args if isinstance(args, tuple) else ()
+            if found := [paths[id(arg)] for arg in given if id(arg) in paths]:
+                return found
+    return []
 
 
 def _subclasses(base: type) -> set[type]:
@@ -138,12 +151,19 @@ def _parts(module: Any) -> Iterator[tuple[str, Any]]:
 
 def _variable_holding(model: Any) -> str:
     """What the traced code calls a model. It tells two of one class apart."""
-    found = ""
-    for frame in frames.stack():
-        file = frame.f_code.co_filename
-        if file.startswith(OUR_FOLDER) and frame.f_code.co_name in ("__call__", "describe"):
-            break  # Beyond here is the script's loop, whose variables are not ours to hold.
-        if not file.startswith(OUR_FOLDER) and "-packages" not in file and not found:
-            found = next((name for name, value in frame.f_locals.items() if value is model), "")
+    for frame in _tracing_frames():
+        if "-packages" not in frame.f_code.co_filename:
+            found = [name for name, value in frame.f_locals.items() if value is model]
             frames.drop_copy_of_variables(frame)
-    return found
+            if found:
+                return found[0]
+    return ""
+
+
+def _tracing_frames() -> Iterator[FrameType]:
+    """From the innermost, up to the script's loop, whose variables are not ours to look at."""
+    for frame in frames.stack():
+        if not frame.f_code.co_filename.startswith(OUR_FOLDER):
+            yield frame
+        elif frame.f_code.co_name in ("_call", "describe", "trace"):
+            return
