@@ -8,8 +8,9 @@ from itertools import groupby
 from rich.cells import cell_len, chop_cells
 
 # A name is cut between its parts if that is enough, else between words, else anywhere.
-_PARTS = re.compile(r"(?<=[./])(?!py:)|(?<=::)|(?<=: )")
-_WORDS = re.compile(r"(?<=[./_ <,])(?!py:)|(?<=::)")
+# A file's name stays with its ending and its line's number.
+_PARTS = re.compile(r"(?<=[./])(?![a-z]+:\d)|(?<=:)(?![:\d ])|(?<=: )")
+_WORDS = re.compile(rf"{_PARTS.pattern}|(?<=[_ <,])")
 _LAYER_NUMBER = re.compile(r"(\w+_)?(\d+|\*)[./]")
 _BRANCHES = re.compile("[│├└ ]*")
 _CUT = "…"
