@@ -124,7 +124,9 @@ def _with_ranks(
 
 
 def _of_one_run(one: Trace, other: Trace) -> bool:
-    return bool(set(one.runs["run"].drop_nulls()) & set(other.runs["run"]))
+    """Converted steps name no run, and only a recording's say how they were told apart."""
+    is_ours = one.steps["boundary"].count() and other.steps["boundary"].count()
+    return bool(is_ours) and set(one.runs["run"]) == set(other.runs["run"])
 
 
 def _worker(path: Path) -> str:

@@ -84,8 +84,8 @@ def _peaks(trace: Trace) -> pl.DataFrame:
             *STEP_KEY,
             "peak_bytes",
             peak_device="device",
-            peak_inferred=pl.col("inferred") | pl.col("baseline_inferred"),
-            peak_is_lower_bound=~pl.col("baseline_known"),
+            peak_inferred=(pl.col("inferred") | pl.col("baseline_inferred")) & ~pl.col("counted"),
+            peak_is_lower_bound=~pl.col("baseline_known") & ~pl.col("counted"),
         )
     )
 
