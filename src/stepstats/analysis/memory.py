@@ -5,7 +5,7 @@ from typing import TypedDict, cast
 import polars as pl
 
 from stepstats.analysis.failure import Failure, failures
-from stepstats.analysis.measures import peaks
+from stepstats.analysis.measures import peaks, unrecorded
 from stepstats.analysis.measures.holders import (
     Group,
     Holder,
@@ -62,11 +62,13 @@ def memory(trace: Trace) -> Memory:
 
     Times count from the start of that step.
     """
-    highest = peaks.highest(peaks.by_step(trace))
+    step_peaks = peaks.by_step(trace)
+    highest = peaks.highest(step_peaks)
+    caveats = unrecorded.warnings(trace, step_peaks) if highest else [NOT_RECORDED]
     return {
         "allocators": [at_peak(trace, peak) for peak in highest],
         "out_of_memory": failures(trace),
-        "warnings": [*trace.warnings, *([] if highest else [NOT_RECORDED])],
+        "warnings": [*trace.warnings, *caveats],
     }
 
 
