@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet -c constraints.txt
+# Compiling all of the runtimes' modules takes minutes, so Python is left to compile those it uses.
+INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-slow test-versions lint bench messages web
 

@@ -212,6 +212,29 @@ def test_a_devices_higher_peak_outside_the_steps_is_told(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_evaluation_after_the_window_that_runs_out_of_memory_is_reported(tmp_path):
+    script = """
+    import simulated_device
+    model = stack(8, 4096, 8).to("sim")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    simulated_device.set_limit_bytes(2**23)
+    for _ in range(10):
+        model(torch.empty(4, 8, device="sim").fill_(1)).sum().backward()
+        optimizer.step()
+    model.eval()
+    model(torch.empty(400, 8, device="sim").fill_(1))
+    """
+    job = Job(tmp_path, SETUP, script)
+    assert job.recorded().returncode == 1
+    trace = job.trace()
+    assert kinds(trace) == dict.fromkeys(range(2, 7), "train") | {10: "eval"}
+    (failure,) = stepstats.memory(trace)["out_of_memory"]
+    # The first layer's output fits, and its activation's does not.
+    assert (failure["step"], failure["requested_bytes"]) == (10, 400 * 4096 * 4)
+    assert trace.ops["module"][trace.failures["op_id"].item()] == "0.1"
+
+
+@pytest.mark.slow
 def test_keras_fit_has_whole_steps_and_named_layers(tmp_path):
     script = """
     import os

@@ -186,6 +186,7 @@ class Job:
         self.unit: str | None = None
         self.steps = Steps(self.plan, self._save, self.warn, one_step=False)
         self._turn = threading.RLock()
+        self._exits_when_done: bool = self._settings["exit_when_done"]
         self._name = identity.new_id()
         self._run: dict[str, Any] = {}
         self._place = identity.ALONE
@@ -227,7 +228,8 @@ class Job:
             self._write_status()
 
     def _exit_if_asked(self) -> None:
-        if self.steps.finished and self._settings["exit_when_done"]:
+        if self.steps.finished and self._exits_when_done:
+            self._exits_when_done = False
             if self.on_script_thread():
                 raise Finished(0)
             # An exception would end only this thread.

@@ -82,7 +82,7 @@ class Evaluation(Observer):
             self._in_this_step, self._is_past_first = set(), self._job.steps.seen > 0
 
     def on_call(self, frame: FrameType) -> None:
-        if not self._is_busy and hooks.is_the_script(self._job):
+        if not self._is_busy and self._job.unit and hooks.is_the_script(self._job):
             self._is_busy = True
             try:
                 self._job.guarded(self._examine, frame)
@@ -187,7 +187,8 @@ class Evaluation(Observer):
         self._on_change()
 
     def _on_switch(self, has_gradients: bool) -> None:
-        if not self._job.on_script_thread():
+        # A forked child that has not begun to train has no steps.
+        if self._job.unit is None or not hooks.is_the_script(self._job):
             return
         if has_gradients:
             # What follows the model's last call, up to the end of its no_grad, is part of the step.

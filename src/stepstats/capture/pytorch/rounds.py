@@ -67,7 +67,7 @@ class Rounds:
         self._in_turn |= ids
         self._turns |= dict.fromkeys(ids, self._turn)
         expected, is_new = self._expected(), not ids & self._places.keys()
-        if expected <= ids:
+        if expected <= ids or not ids:
             self._places |= dict.fromkeys(ids, ())
             self._last, self._last_ended = None, True
             return Verdict()
