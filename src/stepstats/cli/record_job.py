@@ -88,6 +88,9 @@ def _explain(launch: Launch, plan: Plan, status: int, out: Path, is_our_python: 
             tell(f"none of {furthest['seen']} steps ran out of memory")
         elif not plan.until_oom and not furthest["finished"]:
             _tell_too_few(furthest["unit"], furthest["seen"], plan)
+            # One call may hold the whole loop, or be no step at all.
+            if furthest["seen"] == 1 and (advice := furthest["advice"].get(furthest["unit"])):
+                print(f"\n{advice}", file=sys.stderr)
 
 
 def _tell_no_step(statuses: list[dict[str, Any]]) -> None:

@@ -5,6 +5,7 @@ import polars as pl
 from stepstats.analysis.findings import (
     checkpoint,
     compiling,
+    donation,
     fragmentation,
     growth,
     kept,
@@ -35,6 +36,7 @@ def findings(whole: Timed, by_kind: dict[str, Timed], step_peaks: pl.DataFrame) 
         found += _by_kind(whole, by_kind, measured)
     elif "compile" not in by_kind:
         found += [*_about_time(whole), growth.between_steps(trace, measured)]
+    found.append(donation.undonated(trace, peaks.scarcest(step_peaks)))
     peak = peaks.scarcest(measured)
     if peak and peak.order is not None and peak.peak_bytes >= kept.MIN_BYTES:
         step = PeakStep(trace, peak, whole.costs.select(op_costs.work_ns(trace)).to_series())

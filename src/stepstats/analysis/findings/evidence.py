@@ -71,6 +71,14 @@ class Kept(AtPeak):
     idle_ns: int
 
 
+class Donation(AtPeak):
+    """`arguments` are the function's names for what it could be given to keep, largest first."""
+
+    donatable_bytes: int
+    buffers: int
+    arguments: list[str]
+
+
 class Fragmentation(TypedDict):
     rank: int
     allocator: str
@@ -110,6 +118,7 @@ Evidence = (
     | Growth
     | Checkpoint
     | Kept
+    | Donation
     | Fragmentation
     | Recompile
     | GraphBreak
