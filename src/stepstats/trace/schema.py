@@ -98,6 +98,10 @@ TABLES: dict[str, dict[str, pl.DataType]] = {
         "planned_bytes": Int,
         "planned_held_bytes": Int,
         "unplanned_bytes": Int,
+        "replayed_reserved_bytes": Int,
+        "private_bytes": Int,
+        "spare_bytes": Int,
+        "expandable": Flag,
     },
     "failures": {
         "rank": Int,

@@ -51,6 +51,9 @@ class Peak:
     planned_bytes: int | None
     planned_held_bytes: int | None
     unplanned_bytes: int | None
+    replayed_reserved_bytes: int | None
+    private_bytes: int | None
+    expandable: bool | None
 
     @property
     def is_estimate(self) -> bool:

@@ -41,6 +41,7 @@ _ADDED_TABLES = {"runs", "devices", "inputs", "collectives", "counters", "interr
 _ADDED = {"kind", "boundary", "probe_ns", "previous_end_ns", "needless_growth_bytes", "growth_op"}
 _ADDED |= {"counted_bytes", "counted_op", "counter_doubt"}
 _ADDED |= {"planned_bytes", "planned_held_bytes", "unplanned_bytes"}
+_ADDED |= {"replayed_reserved_bytes", "private_bytes", "spare_bytes", "expandable"}
 
 
 class _Header(Struct):

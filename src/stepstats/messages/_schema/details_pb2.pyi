@@ -380,6 +380,10 @@ class Details(_message.Message):
         PLANNED_BYTES_FIELD_NUMBER: _builtins.int
         PLANNED_HELD_BYTES_FIELD_NUMBER: _builtins.int
         UNPLANNED_BYTES_FIELD_NUMBER: _builtins.int
+        REPLAYED_RESERVED_BYTES_FIELD_NUMBER: _builtins.int
+        PRIVATE_BYTES_FIELD_NUMBER: _builtins.int
+        SPARE_BYTES_FIELD_NUMBER: _builtins.int
+        EXPANDABLE_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         allocator: _builtins.str
         device: _builtins.str
@@ -398,6 +402,10 @@ class Details(_message.Message):
         planned_bytes: _builtins.int
         planned_held_bytes: _builtins.int
         unplanned_bytes: _builtins.int
+        replayed_reserved_bytes: _builtins.int
+        private_bytes: _builtins.int
+        spare_bytes: _builtins.int
+        expandable: _builtins.bool
         def __init__(
             self,
             *,
@@ -419,10 +427,14 @@ class Details(_message.Message):
             planned_bytes: _builtins.int | None = ...,
             planned_held_bytes: _builtins.int | None = ...,
             unplanned_bytes: _builtins.int | None = ...,
+            replayed_reserved_bytes: _builtins.int | None = ...,
+            private_bytes: _builtins.int | None = ...,
+            spare_bytes: _builtins.int | None = ...,
+            expandable: _builtins.bool | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_counted_bytes", b"_counted_bytes", "_counted_op", b"_counted_op", "_counter", b"_counter", "_counter_doubt", b"_counter_doubt", "_counter_peak_bytes", b"_counter_peak_bytes", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_planned_bytes", b"_planned_bytes", "_planned_held_bytes", b"_planned_held_bytes", "_reserved_bytes", b"_reserved_bytes", "_unplanned_bytes", b"_unplanned_bytes", "counted_bytes", b"counted_bytes", "counted_op", b"counted_op", "counter", b"counter", "counter_doubt", b"counter_doubt", "counter_peak_bytes", b"counter_peak_bytes", "growth_op", b"growth_op", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "planned_bytes", b"planned_bytes", "planned_held_bytes", b"planned_held_bytes", "reserved_bytes", b"reserved_bytes", "unplanned_bytes", b"unplanned_bytes"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_counted_bytes", b"_counted_bytes", "_counted_op", b"_counted_op", "_counter", b"_counter", "_counter_doubt", b"_counter_doubt", "_counter_peak_bytes", b"_counter_peak_bytes", "_expandable", b"_expandable", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_planned_bytes", b"_planned_bytes", "_planned_held_bytes", b"_planned_held_bytes", "_private_bytes", b"_private_bytes", "_replayed_reserved_bytes", b"_replayed_reserved_bytes", "_reserved_bytes", b"_reserved_bytes", "_spare_bytes", b"_spare_bytes", "_unplanned_bytes", b"_unplanned_bytes", "counted_bytes", b"counted_bytes", "counted_op", b"counted_op", "counter", b"counter", "counter_doubt", b"counter_doubt", "counter_peak_bytes", b"counter_peak_bytes", "expandable", b"expandable", "growth_op", b"growth_op", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "planned_bytes", b"planned_bytes", "planned_held_bytes", b"planned_held_bytes", "private_bytes", b"private_bytes", "replayed_reserved_bytes", b"replayed_reserved_bytes", "reserved_bytes", b"reserved_bytes", "spare_bytes", b"spare_bytes", "unplanned_bytes", b"unplanned_bytes"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_counted_bytes", b"_counted_bytes", "_counted_op", b"_counted_op", "_counter", b"_counter", "_counter_doubt", b"_counter_doubt", "_counter_peak_bytes", b"_counter_peak_bytes", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_planned_bytes", b"_planned_bytes", "_planned_held_bytes", b"_planned_held_bytes", "_reserved_bytes", b"_reserved_bytes", "_unplanned_bytes", b"_unplanned_bytes", "allocator", b"allocator", "baseline_inferred", b"baseline_inferred", "baseline_known", b"baseline_known", "counted_bytes", b"counted_bytes", "counted_op", b"counted_op", "counter", b"counter", "counter_doubt", b"counter_doubt", "counter_peak_bytes", b"counter_peak_bytes", "device", b"device", "growth_op", b"growth_op", "inferred", b"inferred", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "planned_bytes", b"planned_bytes", "planned_held_bytes", b"planned_held_bytes", "reserved_bytes", b"reserved_bytes", "step", b"step", "unplanned_bytes", b"unplanned_bytes"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_counted_bytes", b"_counted_bytes", "_counted_op", b"_counted_op", "_counter", b"_counter", "_counter_doubt", b"_counter_doubt", "_counter_peak_bytes", b"_counter_peak_bytes", "_expandable", b"_expandable", "_growth_op", b"_growth_op", "_largest_free_bytes", b"_largest_free_bytes", "_needless_growth_bytes", b"_needless_growth_bytes", "_planned_bytes", b"_planned_bytes", "_planned_held_bytes", b"_planned_held_bytes", "_private_bytes", b"_private_bytes", "_replayed_reserved_bytes", b"_replayed_reserved_bytes", "_reserved_bytes", b"_reserved_bytes", "_spare_bytes", b"_spare_bytes", "_unplanned_bytes", b"_unplanned_bytes", "allocator", b"allocator", "baseline_inferred", b"baseline_inferred", "baseline_known", b"baseline_known", "counted_bytes", b"counted_bytes", "counted_op", b"counted_op", "counter", b"counter", "counter_doubt", b"counter_doubt", "counter_peak_bytes", b"counter_peak_bytes", "device", b"device", "expandable", b"expandable", "growth_op", b"growth_op", "inferred", b"inferred", "largest_free_bytes", b"largest_free_bytes", "needless_growth_bytes", b"needless_growth_bytes", "planned_bytes", b"planned_bytes", "planned_held_bytes", b"planned_held_bytes", "private_bytes", b"private_bytes", "replayed_reserved_bytes", b"replayed_reserved_bytes", "reserved_bytes", b"reserved_bytes", "spare_bytes", b"spare_bytes", "step", b"step", "unplanned_bytes", b"unplanned_bytes"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__counted_bytes: _TypeAlias = _typing.Literal["counted_bytes"]  # noqa: Y015
         _WhichOneofArgType__counted_bytes: _TypeAlias = _typing.Literal["_counted_bytes", b"_counted_bytes"]  # noqa: Y015
@@ -434,6 +446,8 @@ class Details(_message.Message):
         _WhichOneofArgType__counter_doubt: _TypeAlias = _typing.Literal["_counter_doubt", b"_counter_doubt"]  # noqa: Y015
         _WhichOneofReturnType__counter_peak_bytes: _TypeAlias = _typing.Literal["counter_peak_bytes"]  # noqa: Y015
         _WhichOneofArgType__counter_peak_bytes: _TypeAlias = _typing.Literal["_counter_peak_bytes", b"_counter_peak_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__expandable: _TypeAlias = _typing.Literal["expandable"]  # noqa: Y015
+        _WhichOneofArgType__expandable: _TypeAlias = _typing.Literal["_expandable", b"_expandable"]  # noqa: Y015
         _WhichOneofReturnType__growth_op: _TypeAlias = _typing.Literal["growth_op"]  # noqa: Y015
         _WhichOneofArgType__growth_op: _TypeAlias = _typing.Literal["_growth_op", b"_growth_op"]  # noqa: Y015
         _WhichOneofReturnType__largest_free_bytes: _TypeAlias = _typing.Literal["largest_free_bytes"]  # noqa: Y015
@@ -444,8 +458,14 @@ class Details(_message.Message):
         _WhichOneofArgType__planned_bytes: _TypeAlias = _typing.Literal["_planned_bytes", b"_planned_bytes"]  # noqa: Y015
         _WhichOneofReturnType__planned_held_bytes: _TypeAlias = _typing.Literal["planned_held_bytes"]  # noqa: Y015
         _WhichOneofArgType__planned_held_bytes: _TypeAlias = _typing.Literal["_planned_held_bytes", b"_planned_held_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__private_bytes: _TypeAlias = _typing.Literal["private_bytes"]  # noqa: Y015
+        _WhichOneofArgType__private_bytes: _TypeAlias = _typing.Literal["_private_bytes", b"_private_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__replayed_reserved_bytes: _TypeAlias = _typing.Literal["replayed_reserved_bytes"]  # noqa: Y015
+        _WhichOneofArgType__replayed_reserved_bytes: _TypeAlias = _typing.Literal["_replayed_reserved_bytes", b"_replayed_reserved_bytes"]  # noqa: Y015
         _WhichOneofReturnType__reserved_bytes: _TypeAlias = _typing.Literal["reserved_bytes"]  # noqa: Y015
         _WhichOneofArgType__reserved_bytes: _TypeAlias = _typing.Literal["_reserved_bytes", b"_reserved_bytes"]  # noqa: Y015
+        _WhichOneofReturnType__spare_bytes: _TypeAlias = _typing.Literal["spare_bytes"]  # noqa: Y015
+        _WhichOneofArgType__spare_bytes: _TypeAlias = _typing.Literal["_spare_bytes", b"_spare_bytes"]  # noqa: Y015
         _WhichOneofReturnType__unplanned_bytes: _TypeAlias = _typing.Literal["unplanned_bytes"]  # noqa: Y015
         _WhichOneofArgType__unplanned_bytes: _TypeAlias = _typing.Literal["_unplanned_bytes", b"_unplanned_bytes"]  # noqa: Y015
         @_typing.overload
@@ -459,6 +479,8 @@ class Details(_message.Message):
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__counter_peak_bytes) -> _WhichOneofReturnType__counter_peak_bytes | None: ...
         @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__expandable) -> _WhichOneofReturnType__expandable | None: ...
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__growth_op) -> _WhichOneofReturnType__growth_op | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__largest_free_bytes) -> _WhichOneofReturnType__largest_free_bytes | None: ...
@@ -469,7 +491,13 @@ class Details(_message.Message):
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__planned_held_bytes) -> _WhichOneofReturnType__planned_held_bytes | None: ...
         @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__private_bytes) -> _WhichOneofReturnType__private_bytes | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__replayed_reserved_bytes) -> _WhichOneofReturnType__replayed_reserved_bytes | None: ...
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__reserved_bytes) -> _WhichOneofReturnType__reserved_bytes | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__spare_bytes) -> _WhichOneofReturnType__spare_bytes | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__unplanned_bytes) -> _WhichOneofReturnType__unplanned_bytes | None: ...
 
