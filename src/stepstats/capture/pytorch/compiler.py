@@ -1,20 +1,23 @@
 """What torch.compile has kept of its work. These are all the private parts of Dynamo and Inductor
 that capture uses, and one that is absent costs only its feature.
 
-It is all read after the window. Nothing is hooked or configured, since that could change what the
-job logs, what it compiles, or the keys of its caches.
+It is all read after the window. No option is set, since that could change what the job logs, what
+it compiles, or the keys of its caches.
 """
 
 import re
 import sys
+import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import objects
+from .. import frames, objects
 from ..faults import Warn, attempt
+from ..patches import Patches
 from . import internals
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
@@ -43,6 +46,34 @@ def describe(warn: Warn) -> dict[str, Any]:
     attempt(read_graphs, "compiled code is not divided among its modules", warn)
     attempt(read_history, "graph breaks and recompiles are not explained", warn)
     return found
+
+
+def pause_tracing_while_it_compiles(patches: Patches) -> None:
+    """The compiler is all Python, which our trace function would make several times slower."""
+    handler: Any = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if not hasattr(handler, "remove_end_callback"):
+        return
+    paused: dict[int, Any] = {}
+
+    @internals.never_compiled
+    def pause(*_: Any) -> None:
+        if frames.is_ours(tracer := sys.gettrace()):
+            paused[threading.get_ident()] = tracer
+            sys.settrace(None)
+
+    @internals.never_compiled
+    def resume(*_: Any) -> None:
+        if (tracer := paused.pop(threading.get_ident(), None)) and sys.gettrace() is None:
+            sys.settrace(tracer)
+
+    def remove() -> None:
+        with suppress(ValueError):  # `torch.compiler.reset` removes them too.
+            handler.remove_start_callback(pause)
+            handler.remove_end_callback(resume)
+
+    handler.register_start_callback(pause)
+    handler.register_end_callback(resume)
+    patches.on_undo(remove)
 
 
 def is_its_graph(module: torch.nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """What torch.compile did in a window. docs/runtimes/torch-compile.md has the method."""
 
 from contextlib import suppress
+from functools import cached_property
 
 import polars as pl
 
@@ -44,7 +45,11 @@ class Compiled:
     def interruptions(self, step: Step, ops: pl.DataFrame) -> pl.DataFrame:
         if not self._stored:
             return conform("interruptions")
-        return interruptions.of_step(self._window, step, ops, self._observed.lines())
+        return interruptions.of_step(self._window, step, ops, self._lines)
+
+    @cached_property
+    def _lines(self) -> pl.DataFrame:
+        return self._observed.lines()
 
     def message(self, step: Step, ops: pl.DataFrame) -> RunMetadata:
         """With the graphs of the regions that ran in the step."""
