@@ -15,6 +15,8 @@ OUR_VALUES = {
     *schema.HOST_KINDS,
     *schema.DEVICE_KINDS,
     *schema.POINT_TO_POINT_CALLS,
+    *schema.STEP_KINDS,
+    *("graph_break", "mode", "cache", "recompute"),
     *("wait", "all_reduce", "data_loader", "cpu", "gpu", "host", "all"),
     *("forward", "backward", "optimizer", "data", "communication", "other"),
     *("parameter", "gradient", "optimizer state", "activation", "temporary"),

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 
 import polars as pl
 import pytest
@@ -118,6 +119,27 @@ def test_only_breaks_that_ran_are_reported(trace, tmp_path):
     assert number(finding) == line_of(halved_in_a_loop, "if ")
     assert finding["title"].endswith("`halved_in_a_loop` is not compiled")
     assert finding["evidence"]["between_ns"] is None
+
+
+def test_the_compiler_is_not_traced(tmp_path):
+    tracers = []
+
+    def backend(graph, _):
+        tracers.append(sys.gettrace())
+        return graph
+
+    doubled, recorder = (
+        torch.compile(lambda x: 2 * x, backend=backend),
+        stepstats.Recorder(tmp_path),
+    )
+    with recorder.step():
+        doubled(torch.ones(3)).cumsum(0)
+    assert tracers == [None]
+    trace = stepstats.load(tmp_path)
+    assert not trace.warnings
+    (line,) = trace.ops.filter(op="aten::cumsum")["line"]
+    assert number({"line": line}) == line_of(test_the_compiler_is_not_traced, ".cumsum(0)")
+    assert not torch._dynamo.callback_handler.start_callbacks
 
 
 def test_an_export_shows_which_steps_compile(tmp_path):

@@ -97,6 +97,7 @@ class TorchWindow(Window, Listener):
             self._profiler = internals.Profiler()
             self._profiler.start(self._kernels_of, self._make_way)
             distributed.count_memory_on_every_thread(self._patches)
+        compiler.pause_tracing_while_it_compiles(self._patches)
         if self._accelerator:
             self._follow_recomputation()
         self._opened_cpu_ns = time.thread_time_ns()
