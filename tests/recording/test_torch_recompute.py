@@ -196,6 +196,7 @@ class Wide(nn.Module):
         return self.inner(x)
 
 
+@pytest.mark.slow
 def test_only_what_is_not_checkpointed_yet_is_advised(tmp_path, monkeypatch):
     monkeypatch.setattr("stepstats.analysis.findings.checkpoint.MIN_BYTES", 1)
     monkeypatch.setattr("stepstats.analysis.findings.kept.MIN_BYTES", 1)

@@ -4,7 +4,7 @@ import polars as pl
 
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import is_device_work, is_host, is_kernel
+from stepstats.trace.schema import end_ns, is_device_work, is_host, is_kernel
 from stepstats.trace.scopes import module_or_phase
 
 # The sum of each of these is null for a group in which no op has a value.
@@ -36,17 +36,26 @@ def owners(ops: pl.DataFrame) -> pl.Series:
     return ops.select(pl.when(is_device_work).then(launcher).fill_null(pl.col("id"))).to_series()
 
 
-def _beside_the_step(ops: pl.DataFrame) -> pl.Series:
-    """What runs on a thread that only communicates, if the waits for it are in the trace.
-
-    It costs the step only those waits, so its own time would count them twice.
-    """
-    kind, communicates = pl.col("kind"), pl.col("phase").eq_missing("communication")
-    has_waits = (kind == "transfer").any() & (communicates & (kind == "range")).any()
-    if not ops.select(has_waits).item():
-        return pl.repeat(False, len(ops), eager=True)
-    apart = communicates.all() & (kind == "transfer").any()
-    return ops.select(apart.over("rank", "device", "lane")).to_series()
+def _host_ns(trace: Trace) -> pl.Series:
+    """Self time on the host. A thread that only runs collectives works beside the step, so it
+    counts only while no other thread runs an op, or waits for it."""
+    ops = trace.ops
+    self_ns = ops.select(pl.when(is_host).then("self_ns").otherwise(0)).to_series()
+    if not (ops["kind"] == "transfer").any():
+        return self_ns
+    carries = (pl.col("kind") == "transfer") & pl.col("id").is_in(
+        trace.collectives["op_id"].implode()
+    )
+    only_communicates = carries.any() & pl.col("phase").eq_missing("communication").all()
+    spans = ops.filter(is_host).select(
+        "id", "rank", "start_ns", end_ns, apart=only_communicates.over("rank", "lane")
+    )
+    beside = intervals.merged(spans.filter("apart"), ["rank"])
+    if beside.is_empty():
+        return self_ns
+    hidden_ns = intervals.overlap_ns(beside, spans.filter(~pl.col("apart")), ["rank"])
+    exposed_ns = beside["end_ns"] - beside["start_ns"] - hidden_ns
+    return self_ns.scatter(spans.filter("apart")["id"], 0).scatter(beside["id"], exposed_ns)
 
 
 def per_op(trace: Trace) -> pl.DataFrame:
@@ -73,7 +82,7 @@ def per_op(trace: Trace) -> pl.DataFrame:
         "flops",
         "moved_bytes",
         owner=owners(ops),
-        self_ns=pl.when(is_host & ~_beside_the_step(ops)).then("self_ns").otherwise(0),
+        self_ns=_host_ns(trace),
         device_ns=device_ns,
         allocated_bytes=allocated_bytes,
     ).with_columns(

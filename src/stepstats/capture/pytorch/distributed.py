@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +24,8 @@ def count_memory_on_every_thread(patches: Patches) -> None:
     """gloo's threads free buffers where no profiler listens. With this switch the CPU's allocator
     counts those frees in the total that each memory event states. It also logs each call as
     information, so the caller must have raised the log level."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (has_ranks or "WORLD_SIZE" in os.environ):  # The job may have yet to join them.
         return
     with suppress(OSError, ValueError, AttributeError):
         library = ctypes.PyDLL(str(torch._C.__file__))

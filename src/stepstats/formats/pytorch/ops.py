@@ -49,7 +49,8 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     ops = ops.with_columns(module=recompute.own_modules(ops, redone, backward_root, forward))
     own_line = intervals.inherit(ops["parent"], ops["line"]) if ops["line"].count() else ops["line"]
     ops = ops.with_columns(
-        _in_forward(ops, name, backward_root, forward, redone) for name in ("module", "line")
+        _in_forward(ops, "module", backward_root, forward, settled=redone),
+        _in_forward(ops, "line", backward_root, forward),
     )
     node = intervals.outermost(ops["parent"], ops["on_host"] & ops["is_node"])
     phase = _phases(ops, backward_root, forward, node, redone)
@@ -70,7 +71,10 @@ def allocating_ops(ops: pl.DataFrame, op_id: pl.Series) -> pl.Series:
     """From the innermost op around an allocation to the one that it is for: addmm, not empty."""
     reserves = _by_distinct(ops["op"], reserves=meanings.only_reserves)[:, 0]
     wants = ~reserves & (ops["kind"] == "op")
-    return intervals.nearest(ops["parent"], wants).gather(op_id).fill_null(op_id)
+    outer = intervals.nearest(ops["parent"], wants).gather(op_id)
+    # A collective's buffer is not for the backward op in whose hook it is made.
+    same_phase = ops["phase"].gather(outer) == ops["phase"].gather(op_id)
+    return outer.zip_with(same_phase.fill_null(False), op_id)
 
 
 def dataflow_nodes(ops: pl.DataFrame) -> pl.Series:
@@ -144,7 +148,11 @@ def _forward_ops(ops: pl.DataFrame) -> pl.Series:
     pairs = backward.with_columns(lane=lane).join_asof(
         makers, on="start_ns", by=["sequence", "lane"], check_sortedness=False
     )
-    return _spread(pairs["maker"], pairs["id"], len(ops))
+    forward = _spread(pairs["maker"], pairs["id"], len(ops))
+    # A wrapper has its node's number only if no hook, such as FSDP's, ran before the node.
+    wrapper = ops["parent"].gather(pairs["id"])
+    lacks = ops["wraps_backward"].gather(wrapper) & forward.gather(wrapper).is_null()
+    return forward.scatter(wrapper.filter(lacks), pairs["maker"].filter(lacks))
 
 
 def _lanes_of_threads(makers: pl.DataFrame, backward: pl.DataFrame) -> dict[int, str]:
@@ -178,12 +186,16 @@ def _until_backward(ops: pl.DataFrame, marked: pl.Series, backward_root: pl.Seri
 
 
 def _in_forward(
-    ops: pl.DataFrame, name: str, root: pl.Series, forward: pl.Series, redone: pl.Series
+    ops: pl.DataFrame,
+    name: str,
+    root: pl.Series,
+    forward: pl.Series,
+    settled: pl.Series | bool = False,
 ) -> pl.Series:
-    """Column `name`, with each backward op's value taken from its forward op."""
+    """Column `name`, in which a backward op that is not `settled` has its forward op's value."""
     if not ops[name].count():
         return ops[name]
-    is_stated = ops[name].is_not_null() | redone & ops["on_host"]
+    is_stated = ops[name].is_not_null() | ops["on_host"] & settled
     own = ops[name].gather(intervals.nearest(ops["parent"], is_stated))
     roots = (
         ops.select("id", "stores_gradient", "lane", "start_ns", value=own.gather(forward))
@@ -195,8 +207,8 @@ def _in_forward(
     previous = pl.when(~stores).then(pl.int_range(pl.len())).forward_fill().over("lane")
     roots = roots.with_columns(value=pl.col("value").gather(previous).over("lane"))
     linked = _spread(roots["value"], roots["id"], len(ops)).gather(root)
-    # What is recomputed keeps its own value, as does the user's code in a hook.
-    is_own = redone | own.is_not_null() & own.ne_missing(own.gather(root))
+    # The user's own code that runs inside a backward op keeps its own value.
+    is_own = own.is_not_null() & own.ne_missing(own.gather(root)) | settled
     return own.zip_with(root.is_null() | is_own, linked).alias(name)
 
 
