@@ -23,7 +23,7 @@ static size_t count, held_bytes, peak_bytes;
 static int is_the_allocator(void *caller) {
   static void *known;
   Dl_info info;
-  if (caller != known && dladdr(caller, &info) && strstr(info.dli_fname, "libc10.")) known = caller;
+  if (!known && dladdr(caller, &info) && strstr(info.dli_fname, "libc10.")) known = caller;
   return caller == known;
 }
 

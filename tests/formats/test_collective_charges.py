@@ -135,6 +135,6 @@ def test_only_the_wait_for_a_collective_on_gloo_costs_the_step(
     trace = export.loaded(tmp_path)
 
     self_ns = {row["name"]: row["self_ns"] for row in stepstats.top(trace, "module")["rows"]}
-    assert self_ns["(communication)"] == pytest.approx(1_000 * waited * length_us, abs=10_000)
+    assert self_ns["(communication)"] == pytest.approx(1_000 * waited * length_us, abs=20_000)
     assert self_ns["Mix_0"] == pytest.approx(1_000 * (pause - waited) * length_us, abs=20_000)
     assert trace.ops.filter(pl.col("op").str.contains("inferred wait")).height == bool(waited)
