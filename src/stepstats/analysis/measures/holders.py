@@ -89,6 +89,8 @@ def holders(
 ) -> pl.DataFrame:
     """Rows of `allocations` as Holders, largest first, with any `more` of their columns."""
     shapes = trace.tensors.filter(pl.col("allocation").is_in(buffers["id"].implode()))
+    # A write to a part of a buffer, such as a bucket, does not give the shape of the whole.
+    shapes = shapes.sort("bytes", descending=True, nulls_last=True, maintain_order=True)
     shapes = shapes.unique("allocation", keep="first").select("dtype", "shape", id="allocation")
     makers = trace.ops.select(pl.col("node", "op", "phase").gather(buffers["op_id"]))
     return (
