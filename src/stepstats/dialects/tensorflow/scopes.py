@@ -7,7 +7,7 @@ import polars as pl
 from stepstats.dialects import collectives
 
 _OPTIMIZERS = (
-    r"(?i:(schedule_free_)?adam(_?w|ax)?|nadam|sgd|momentum|rms_?prop|ada(grad|delta|factor)|ftrl|lion|lamb"
+    r"(?i:(schedule_free_)?adam(_?w|ax)?|nadam|sgd|momentum|rm_?s_?prop|ada(grad|delta|factor)|ftrl|lion|lamb"
     r"|muon|gradient_?descent|(loss_scale_)?optimizer)(_\d+)?"
 )
 _BACKWARD = r"(gradients|gradient_tape)(_\d+)?"
@@ -23,13 +23,17 @@ _WRAPPERS = (
 
 
 def _without_prefixes(node: pl.Expr) -> pl.Expr:
-    return node.str.replace(_WRAPPERS, "").str.replace(f"^(.*?/)??{_BACKWARD}/", "")
+    name = node.str.replace(_WRAPPERS, "").str.replace(f"^(.*?/)??{_BACKWARD}/", "")
+    # The gradient of a loop's body has a second such scope, and then the forward name again.
+    name = name.str.replace(f"^(.*/)?{_BACKWARD}/(?<next>[^/]+/)", "${next}")
+    return name.str.replace(r"^replica_\d+/", "")
 
 
 def _scope(name: pl.Expr) -> pl.Expr:
     """The start of a name that is its module, or for a gradient that of its forward node."""
     scope = (
         name.str.replace(r"_grad(_\d+)?/.*$", "")
+        .str.replace(f"/{_BACKWARD}/.*$", "/")
         .str.replace(f"^((?:.*/)?{_OPTIMIZERS})/.*$", "$1/")
         .str.replace(r"/(shape|axis|perm|dim|reduction_indices|[xy])$", "")
         .str.replace(r"/(Read|Assign(Add|Sub)?)VariableOp(_\d+)?$|(/(replicate|ctrl))?/_\d+$", "")
@@ -40,7 +44,9 @@ def _scope(name: pl.Expr) -> pl.Expr:
 
 def phase(node: pl.Expr, op: pl.Expr) -> pl.Expr:
     return (
-        pl.when(node.str.contains(f"(^|/){_BACKWARD}/"))
+        pl.when(collectives.is_tensorflow_op(op))
+        .then(pl.lit("communication"))
+        .when(node.str.contains(f"(^|/){_BACKWARD}/"))
         .then(pl.lit("backward"))
         .when(node.str.contains(f"(^|/){_OPTIMIZERS}(/|$)"))
         .then(pl.lit("optimizer"))
@@ -48,7 +54,7 @@ def phase(node: pl.Expr, op: pl.Expr) -> pl.Expr:
         .then(pl.lit("optimizer"))
         .when(op.str.contains(r"^(IteratorGetNext|Iterator::|QueueDequeue)"))
         .then(pl.lit("data"))
-        .when(op.str.starts_with("RecvTensor") | collectives.is_tensorflow_op(op))
+        .when(op.str.starts_with("RecvTensor"))
         .then(pl.lit("communication"))
         .when(node.str.contains(r"^(_SOURCE|_SINK|_arg_|_retval_|(?i:memcpy|memset))"))
         .then(pl.lit("other"))

@@ -22,11 +22,6 @@ def of_step(ops: pl.DataFrame, observed: FunctionStep, has_compiled: bool) -> li
         warnings.append("a function was traced between this step's eager ops: use skip=1")
     if ops.is_empty() and observed.error_text is None:
         warnings.append("the step ran no TensorFlow kernels")
-    if is_mostly_eager(ops):
-        warnings.append(
-            "much of the step runs outside any tf.function, where ops have times, but no shapes, "
-            "FLOPs or memory"
-        )
     updates = ops.filter(_on_host, phase="optimizer").group_by("call", "node").len()["len"]
     if len(updates) and (count := updates.mode().min()) != 1:
         warnings.append(f"a step is one call, in which the weights are updated {count!s} times")
@@ -41,6 +36,11 @@ def is_mostly_eager(ops: pl.DataFrame) -> bool:
 def of_graph(ops: pl.DataFrame, tensors: pl.DataFrame) -> list[str]:
     """What leaves the inferred memory short."""
     gaps = []
+    if is_mostly_eager(ops):
+        gaps.append(
+            "much of the step runs outside any tf.function, where ops have times, but no shapes, "
+            "FLOPs or memory"
+        )
     if len(ops.filter(_on_host, pl.col("parent").is_not_null(), ~_is_xla, ~pl.col("is_eager"))):
         gaps.append("ops of a function that was not inlined have no shapes, FLOPs or memory")
     is_unsized = pl.col("shape").is_null() & ~pl.col("dtype").is_in(["resource", "variant"])

@@ -9,7 +9,7 @@ from stepstats.capture.tensorflow.observed import FunctionStep
 from stepstats.dialects.tensorflow import scopes
 from stepstats.dialects.tensorflow.dtypes import NAMES
 from stepstats.dialects.tensorflow.flops import with_flops
-from stepstats.dialects.tensorflow.ops import ALIASES, XLA_LAUNCH
+from stepstats.dialects.tensorflow.ops import ALIASES, SENDS, XLA_LAUNCH
 from stepstats.formats.raw.tensorflow import kernels, placing
 from stepstats.formats.raw.tensorflow.program import BOOKKEEPING, HELD, Node, Program, valid_name
 from stepstats.trace import dtypes, intervals, lifetimes
@@ -272,7 +272,11 @@ def _ops(nodes: pl.DataFrame, observed: FunctionStep, ran: pl.DataFrame | None) 
     # A turn of the loop also has the ops between its calls, of which only the times are known.
     is_ours = is_node | (pl.col("is_sure") & (pl.col("in_function") | observed.is_turn))
     top = intervals.nearest(ops["parent"], ops["parent"].is_null())
-    ops = kernels.keep(ops, ops.select(is_ours).to_series().gather(top))
+    # While a function is optimised or compiled, its constants are worked out by kernels too.
+    is_folding = (pl.col("op").is_in(SENDS) & ~is_node) | (
+        (pl.col("graph_op").gather(top) == XLA_LAUNCH) & ~is_top & ~pl.col("is_xla")
+    ).fill_null(False)
+    ops = kernels.keep(ops, ops.select(is_ours.gather(top) & ~is_folding).to_series())
 
     # A kernel that is in no graph of ours takes its name and place from the op around it.
     outer = ops.select(pl.all().gather(intervals.nearest(ops["parent"], ops["row"].is_not_null())))
