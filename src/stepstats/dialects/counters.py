@@ -3,8 +3,9 @@
 import polars as pl
 
 # ONNX Runtime's leaves out feeds and some weights, and XLA's is a plan for one program. PyTorch's
-# runs from the job's last reset, which may be long before the step.
-_PARTIAL = r"^(ONNX Runtime's arena|XLA's|max_memory_allocated)"
+# runs from the job's last reset, which may be long before the step. oneDNN's leaves out small
+# buffers.
+_PARTIAL = r"^(ONNX Runtime's arena|XLA's|max_memory_allocated|oneDNN's)"
 
 
 def is_whole_peak(counter: pl.Expr) -> pl.Expr:

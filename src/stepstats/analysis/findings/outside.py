@@ -59,10 +59,12 @@ def between_ops(trace: Trace, times: StepTimes) -> Ranked | None:
     )
     places = stalls.group_by("after", "line").agg(pl.col("idle_ns").sum())
     after, before, _ = places.sort("idle_ns", "after", "line").row(-1)
+    if before or after:
+        claim += f", most of it just {'before' if before else 'after'} this line"
     return ranked(
         idle_ns / step_ns,
         "python",
-        f"{claim}, most of it just {'before' if before else 'after'} this line",
+        claim,
         evidence.Python(rank=rank, idle_ns=idle_ns, step_ns=step_ns, after=after, before=before),
         "If it loads batches, do that ahead of the step, in workers; else do it less often.",
         line=before or after,

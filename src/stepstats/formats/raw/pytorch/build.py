@@ -13,6 +13,7 @@ from stepstats.errors import StepstatsError
 from stepstats.formats.kineto.read import Export
 from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.pytorch import ops as pytorch_ops
+from stepstats.formats.raw.ending import run_peaks
 from stepstats.formats.raw.pytorch import buffers, counters, dataflow
 from stepstats.formats.raw.pytorch.compiled import Compiled
 from stepstats.formats.raw.pytorch.observed import Observed
@@ -90,7 +91,7 @@ class _Whole:
             "devices": self._stated["devices"],
             "collectives": stated.with_columns(_renumbered(stated, new_id, "op_id")),
             "counters": pl.concat(
-                [readings.filter(step=step.number), self._observed.run_peaks(step)], how="diagonal"
+                [readings.filter(step=step.number), run_peaks(self._window, step)], how="diagonal"
             ).with_columns(step=0),
             "interruptions": self._compiled.interruptions(step, ops),
         }

@@ -1,13 +1,10 @@
 """What capture stored beside PyTorch's export, as tables."""
 
-import json
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from stepstats.capture import raw
-from stepstats.capture.window import Step
 from stepstats.formats.raw.pytorch import names
 from stepstats.formats.raw.sidecar import RawWindow
 from stepstats.trace.schema import Int, Text
@@ -86,15 +83,6 @@ class Observed:
         ]
         columns = {"device": Text, "time_ns": Int, "held_bytes": Int, "peak_bytes": Int}
         return pl.DataFrame(rows, columns, orient="row")
-
-    def run_peaks(self, step: Step) -> pl.DataFrame:
-        """Rows of `counters` that were read when the job ended. They go with its last step."""
-        ending = self._window.folder / raw.ENDING
-        is_last = step is self._window.steps[-1] and ending.exists()
-        rows = json.loads(ending.read_text()) if is_last else []
-        columns = {"name": Text, "device": Text, "value": pl.Float64()}
-        peaks = pl.DataFrame(rows, columns, orient="row").group_by("name", "device").max()
-        return peaks.sort("name", "device").with_columns(time_ns=pl.lit(step.start_ns, Int))
 
     def _by_thread(self, name: str) -> pl.DataFrame:
         return pl.concat(
