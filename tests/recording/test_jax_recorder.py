@@ -453,3 +453,15 @@ def test_planes_agree_with_jaxs_own_reader(name):
     assert ours["plane"].to_list() == [plane for plane, _, _ in theirs]
     assert ours["duration_ns"].to_list() == pytest.approx([ns for _, ns, _ in theirs], abs=1)
     assert ours["hlo_op"].to_list() == [op for _, _, op in theirs]
+
+
+@needs_shared
+def test_a_gpus_kernels_go_to_the_call_that_launched_them():
+    profile = planes.decode((SHARED / "xspace" / "jax08-mi300-conv.xplane.pb").read_bytes())
+    ops = runs.ops_of(profile, on_cpu=False).drop_nulls("issued_ns")
+    last = ops.row(-1, named=True)
+    # A second call begins after the last launch, and before that kernel does.
+    assert last["issued_ns"] + 1 < last["start_ns"]
+    starts_ns = {0: 0, 1: ops["issued_ns"].max() + 1}
+    calls = [runs.Dispatch(n, n, at, last["hlo_module"], None) for n, at in starts_ns.items()]
+    assert runs.placed(ops, calls, starts_ns)["call", "step"].row(-1) == (0, 0)

@@ -59,7 +59,10 @@ class Sampler:
         before_ns, was_loading = time.time_ns(), False
         while not self._stopped:
             time.sleep(_INTERVAL_S)
-            found, now_ns = self._loader(), time.time_ns()
+            try:
+                found, now_ns = self._loader(), time.time_ns()
+            except Exception:  # Python would print it among the job's own output.
+                return
             # Whatever changed since the last look is taken to have done so halfway.
             halfway_ns = (before_ns + now_ns) // 2
             if was_loading:
@@ -84,7 +87,7 @@ class Sampler:
         own = next((f for f in nearest if not _is_installed(f.f_code.co_filename)), asker)
         name = called[0].co_name if called else "__next__"
         name = own.f_code.co_name if own in stack[depth:] else name
-        return name, own.f_code.co_filename, own.f_lineno
+        return name, own.f_code.co_filename, own.f_lineno or 0
 
 
 def _is_installed(file: str) -> bool:

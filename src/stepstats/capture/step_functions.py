@@ -174,6 +174,7 @@ class StepFunctions:
             self._step_has_trained = False
             if step := job.steps.running:
                 step.boundary = _boundary(function)
+                step.kind = step.kind or ("train" if function.updates else None)
             job.next(self._window)
         elif self._is_better(function, before_at):
             self._choose(function)

@@ -47,6 +47,7 @@ class _Hooks:
         internals.on_compile(self._on_compile)
         internals.on_trace(self._on_trace)
         internals.on_gradients(self._on_gradients)
+        internals.on_profile(self._give_up_profiler)
 
     def around_jit(self, jit: Callable[..., Any]) -> Callable[..., Any]:
         @unseen
@@ -121,3 +122,10 @@ class _Hooks:
     def _on_gradients(self) -> None:
         if self._is_outermost():
             self._steps.note_eager_gradients()
+        elif self._in_call and self._job.on_script_thread():
+            self._script.backward_passes += 1
+
+    def _give_up_profiler(self) -> None:
+        """There is only one, and the script's own profile would fail to start."""
+        if isinstance(self._job.steps.watching(), JaxWindow):
+            self._job.guarded(self._job.flush)

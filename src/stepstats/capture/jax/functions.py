@@ -72,7 +72,7 @@ class Script:
 
     def __init__(self, warn: Warn) -> None:
         self.warn, self.modules = warn, Modules(warn)
-        self.compiles = self.position = 0
+        self.compiles = self.backward_passes = self.position = 0
         self.weight_shapes: set[tuple[int, ...]] = set()
         self._count = 0
         self._by_id: dict[int, Seen] = {}
@@ -120,8 +120,11 @@ class Tracked(Function):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         script, call = self._script, Call(self.target, args, kwargs)
         compiles, start_ns, self.ran = script.compiles, time.time_ns(), None
+        backward_passes = script.backward_passes
         with script.modules.named(now=not self._has_run):
             result = call()
+        # Old versions of JAX mark a gradient in the program only if it lies in a named scope.
+        self.differentiates |= backward_passes != script.backward_passes
         is_new = not self._has_run or compiles != script.compiles
         is_followed = self.is_watched or self.calls < _FOLLOWED_CALLS
         self._has_run = True

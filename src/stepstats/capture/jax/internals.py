@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
-from jax._src import core, source_info_util
+from jax._src import core, profiler, source_info_util
 from jax._src.interpreters import ad
 
 from ..faults import OUR_FOLDER, CaptureError, reraise_the_jobs
@@ -27,15 +27,15 @@ _TRACE_EVENT = "/jax/core/compile/jaxpr_trace_duration"
 def start_profiler() -> Any:
     """The public start_trace gives its result only as files, and makes JSON of it on the way."""
     modules: list[Any] = [sys.modules.get(name) for name in _PROFILERS]
-    profiler = next((module for module in modules if hasattr(module, "ProfileOptions")), None)
-    if profiler is None:
+    found = next((module for module in modules if hasattr(module, "ProfileOptions")), None)
+    if found is None:
         raise CaptureError(f"JAX {jax.__version__} has no profiler that stepstats knows")
-    options = profiler.ProfileOptions()
+    options = found.ProfileOptions()
     options.python_tracer_level = 0
     options.enable_hlo_proto = False
     if (0, 6) <= jax.__version_info__ < (0, 8):
         options.host_tracer_level = _VERBOSE  # At the usual level, a CPU's ops have no events.
-    return profiler.ProfilerSession(options)
+    return found.ProfilerSession(options)
 
 
 def optimised_module(executable: Any) -> bytes:
@@ -102,19 +102,27 @@ def on_trace(action: Callable[[], None]) -> None:
 
 def on_gradients(action: Callable[[], None]) -> None:
     """Before each backward pass, whether that is traced or run op by op."""
-
-    def announced(backward: Callable[..., Any]) -> Callable[..., Any]:
-        @unseen
-        @functools.wraps(backward)
-        def announce(*args: Any, **kwargs: Any) -> Any:
-            action()
-            return backward(*args, **kwargs)
-
-        return announce
-
     for name in ("backward_pass", "backward_pass3"):
-        if hasattr(ad, name):
-            setattr(ad, name, announced(getattr(ad, name)))
+        _announce(ad, name, action)
+
+
+def on_profile(action: Callable[[], None]) -> None:
+    """Before the script starts a profile of its own."""
+    for owner in (jax.profiler, profiler):  # `jax.profiler.trace` uses the second.
+        _announce(owner, "start_trace", action)
+
+
+def _announce(owner: Any, name: str, action: Callable[[], None]) -> None:
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    @unseen
+    @functools.wraps(original)
+    def announce(*args: Any, **kwargs: Any) -> Any:
+        action()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, announce)
 
 
 def _listener(wanted: str, action: Callable[[], None]) -> Any:

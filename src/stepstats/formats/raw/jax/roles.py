@@ -11,7 +11,9 @@ class Roles:
         self._programs = programs
         # By program and result, the category of what an update hands on to the next step.
         self._state: dict[tuple[int, int], str] = {}
-        for position, program in enumerate(programs):
+        # With no sign of what is differentiated, weights cannot be told from other state.
+        is_marked = any(program.differentiates for program in programs)
+        for position, program in enumerate(programs if is_marked else []):
             self._state |= {(position, at): "optimizer state" for at in program.updated_results}
         for call in calls:
             for number in programs[call.program].read_by_model:
