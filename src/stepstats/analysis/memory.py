@@ -43,6 +43,9 @@ class Allocator(TypedDict):
     counter_peak_bytes: int | None
     reserved_bytes: int | None
     largest_free_bytes: int | None
+    replayed_reserved_bytes: int | None
+    private_bytes: int | None
+    expandable: bool | None
     holders: list[Holder]
     by_category: list[Group]
     by_module: list[Group]
@@ -100,6 +103,9 @@ def at_peak(trace: Trace, peak: peaks.Peak) -> Allocator:
         "counter_peak_bytes": peak.counter_peak_bytes,
         "reserved_bytes": peak.reserved_bytes,
         "largest_free_bytes": peak.largest_free_bytes,
+        "replayed_reserved_bytes": peak.replayed_reserved_bytes,
+        "private_bytes": peak.private_bytes,
+        "expandable": peak.expandable,
         "holders": cast(list[Holder], held.to_dicts()),
         "by_category": groups(held, "category"),
         "by_module": groups(held, "module"),

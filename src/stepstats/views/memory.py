@@ -1,6 +1,6 @@
 """`memory` in a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
@@ -126,9 +126,23 @@ def _counters(screen: Screen, allocator: Allocator) -> None:
         counter = allocator["counter"] or "the runtime"
         screen.say(f"Peak as counted by {counter}: {units.size(allocator['counter_peak_bytes'])}.")
     if allocator["reserved_bytes"]:
-        largest = allocator["largest_free_bytes"]
-        block = "" if largest is None else f"; its largest free block is {units.size(largest)}"
-        screen.say(f"The allocator reserved {units.size(allocator['reserved_bytes'])}{block}.")
+        screen.say(" ".join(_about_the_reserve(allocator, allocator["reserved_bytes"])))
+
+
+def _about_the_reserve(allocator: Allocator, reserved_bytes: int) -> Iterator[str]:
+    largest, private = allocator["largest_free_bytes"], allocator["private_bytes"]
+    form = " in expandable segments" if allocator["expandable"] else ""
+    block = (
+        "" if largest is None or private else f"; its largest free block is {units.size(largest)}"
+    )
+    yield f"The allocator reserved {units.size(reserved_bytes)}{form}{block}."
+    if private:
+        yield (
+            f"Private pools, such as those of CUDA graphs, keep {units.size(private)}, and the "
+            f"largest free block outside them is {units.size(largest or 0)}."
+        )
+    if (replayed := allocator["replayed_reserved_bytes"]) is not None:
+        yield f"A model of it reserves {units.size(replayed)} for the same requests."
 
 
 def _chart(screen: Screen, allocator: Allocator) -> None:

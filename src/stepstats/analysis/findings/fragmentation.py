@@ -26,10 +26,13 @@ def scattered(trace: Trace) -> Ranked | None:
         .group_by(ACROSS_STEPS)
         .agg(
             pl.col("reserved_bytes", "largest_free_bytes", "needless_growth_bytes").max(),
+            pl.col("private_bytes", "spare_bytes").max(),
+            pl.col("expandable").any(),
             pl.col("growth_op").first(),
             peak_bytes=pl.col("counter_peak_bytes").max(),
         )
-        .with_columns(unused_bytes=reserved - pl.col("peak_bytes"))
+        # Where a reader can tell, memory that is idle for a reason is left out.
+        .with_columns(unused_bytes=pl.coalesce("spare_bytes", reserved - pl.col("peak_bytes")))
         .filter(
             unused >= MIN_UNUSED_BYTES,
             unused >= reserved * MIN_UNUSED_SHARE,
@@ -47,6 +50,8 @@ def scattered(trace: Trace) -> Ranked | None:
         if candidates.select(grew).item(0, 0)
         else f"its largest free block is {units.size(worst['largest_free_bytes'])}"
     )
+    if worst["private_bytes"]:
+        sign += f", outside {units.size(worst['private_bytes'])} of private pools"
     return ranked(
         worst["unused_bytes"] / worst["reserved_bytes"],
         "fragmentation",
@@ -63,10 +68,20 @@ def scattered(trace: Trace) -> Ranked | None:
             unused_bytes=worst["unused_bytes"],
             node=op.get("node"),
         ),
-        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad to fewer distinct shapes."
-        if is_pytorch_cuda(worst["allocator"])
-        else "Run the largest shapes first, or pad to fewer distinct ones.",
+        _change(worst["allocator"], worst["expandable"]),
         module=op.get("module"),
         line=op.get("line"),
         saving_bytes=worst["unused_bytes"],
     )
+
+
+def _change(allocator: str, expandable: bool) -> str:
+    if expandable:
+        return (
+            "Segments are expandable already, but lasting tensors keep most pages in use. Make "
+            "those before the step's temporaries, or pad to fewer distinct shapes."
+        )
+    if is_pytorch_cuda(allocator):
+        setting = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+        return f"Set {setting}, or pad to fewer distinct shapes."
+    return "Run the largest shapes first, or pad to fewer distinct ones."

@@ -10,7 +10,7 @@ import polars as pl
 
 from stepstats.dialects.pytorch.allocation_stacks import Origin
 from stepstats.formats import clock, counters
-from stepstats.formats.snapshot import entries
+from stepstats.formats.snapshot import entries, pools
 from stepstats.formats.snapshot.entries import RESERVING, Action, Buffer, Device
 from stepstats.formats.source import Source
 from stepstats.trace import lifetimes, units
@@ -21,8 +21,6 @@ from stepstats.trace.schema import TABLES, conform
 
 FORMAT = "PyTorch memory snapshot"
 FILE_NAMES = ("*.pickle", "*.pkl")
-
-BLOCK_ROUNDING_BYTES = 512
 
 _CATEGORIES = {"setup": "parameter", "forward": "activation", "data": "input"}
 # What a buffer is if it outlasts the phase that made it.
@@ -56,6 +54,7 @@ def _tables(device: Device, name: str, warnings: list[str]) -> dict[str, pl.Data
         )
     times_ns = _times_ns(history, warnings)
     _add_annotated_phases(device, times_ns)
+    pools.mark_private(device)
     buffers, disagreements = _replayed(device)
     if disagreements:
         warnings.append(
@@ -64,28 +63,23 @@ def _tables(device: Device, name: str, warnings: list[str]) -> dict[str, pl.Data
         )
     allocations = _allocations(buffers, history, times_ns)
 
-    # Of a block that is gone, only the least that the allocator rounds up to is known.
-    rounded = [
-        b.block_bytes or b.size_bytes + -b.size_bytes % BLOCK_ROUNDING_BYTES for b in buffers
-    ]
+    rounded = [buffer.least_block_bytes for buffer in buffers]
     blocks = allocations.with_columns(
         bytes=pl.Series(rounded, dtype=pl.Int64), allocator=pl.lit(name), device=pl.lit(name)
     )
     blocks_before = blocks.filter(lifetimes.held_before)["bytes"].sum()
-    reserved_bytes = most_reserved_bytes = device.reserved_bytes
+    reserved_bytes = sum(segment.size_bytes for segment in device.segments)
     readings = []
     for action, time_ns in zip(reversed(history), reversed(times_ns), strict=True):
         if action.name in RESERVING or action is history[0]:
             readings.append((time_ns, reserved_bytes))
         reserved_bytes -= RESERVING.get(action.name, 0) * action.size_bytes
-        most_reserved_bytes = max(most_reserved_bytes, reserved_bytes)
     allocator = {
         "baseline_known": True,
         "baseline_inferred": bool(disagreements),
         "counter_peak_bytes": max([blocks_before, *Buffers.of(blocks).levels["held_bytes"]]),
         "counter": "whole blocks (a lower bound)" if history else "whole blocks",
-        "reserved_bytes": most_reserved_bytes,
-        "largest_free_bytes": device.largest_free_bytes,
+        **pools.figures(device, buffers, is_sound=not disagreements),
     }
     failures = [
         {"requested_bytes": action.size_bytes or None, "time_ns": time_ns, "message": _why(action)}
@@ -134,27 +128,27 @@ def _replayed(device: Device) -> tuple[list[Buffer], int]:
     latest: dict[int, Buffer] = {}
     disagreements = 0
     for position, action in enumerate(device.history):
-        earlier = latest.get(action.address)
+        earlier, block = latest.get(action.address), (action.address, action.size_bytes)
         if action.name == "alloc":
             if earlier and earlier.freed is None:
                 earlier.freed = position
                 disagreements += 1
-            buffers.append(Buffer(action.size_bytes, action.origin, made=position))
+            buffers.append(Buffer(*block, action.origin, action.private, made=position))
             latest[action.address] = buffers[-1]
         elif action.name == "free_completed":
             if earlier is None:
                 # It was made before the history begins, or dropped out of the ring buffer.
-                buffers.append(Buffer(action.size_bytes, Origin(), freed=position))
+                buffers.append(Buffer(*block, Origin(), action.private, freed=position))
                 latest[action.address] = buffers[-1]
             elif earlier.freed is None:
                 earlier.freed = position
             else:
                 disagreements += 1
-    for address, block in device.held.items():
+    for address, held in device.held.items():
         if address not in latest:
-            buffers.append(block)
+            buffers.append(held)
         elif latest[address].freed is None:
-            latest[address].block_bytes = block.block_bytes
+            latest[address].block_bytes = held.block_bytes
         else:
             disagreements += 1
     disagreements += sum(b.freed is None and b.block_bytes is None for b in buffers)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepstats.dialects.pytorch import caching_allocator
 from stepstats.dialects.pytorch.allocation_stacks import Origin, Origins
 from stepstats.formats.codecs import plain_pickle
 from stepstats.formats.source import NotATraceError, Source
@@ -27,12 +28,32 @@ _ANNOTATED_PHASE = re.compile(r"\W*(optimizer|backward|forward)\b", re.IGNORECAS
 
 @dataclass(slots=True)
 class Buffer:
+    address: int
     size_bytes: int
     origin: Origin
+    # In a private pool, such as a CUDA graph's, which serves no other requests.
+    private: bool
     # Positions in the history.
     made: int | None = None
     freed: int | None = None
     block_bytes: int | None = None
+
+    @property
+    def least_block_bytes(self) -> int:
+        """Of a block that is gone, only the least that the allocator rounds up to is known."""
+        return self.block_bytes or caching_allocator.block_bytes(self.size_bytes)
+
+
+@dataclass(slots=True)
+class Segment:
+    address: int
+    size_bytes: int
+    stream: int
+    private: bool
+    # Only an expandable segment has pages.
+    page_bytes: int | None
+    # Each free block's offset and size.
+    free: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -43,6 +64,8 @@ class Action:
     origin: Origin
     time_ns: int | None
     device_free_bytes: int | None
+    stream: int
+    private: bool
 
 
 @dataclass
@@ -51,8 +74,8 @@ class Device:
     history: list[Action] = field(default_factory=list)
     # Times at which annotated phases start (True) and end.
     marks: list[tuple[int, bool, str]] = field(default_factory=list)
-    reserved_bytes: int = 0
-    largest_free_bytes: int = 0
+    segments: list[Segment] = field(default_factory=list)
+    has_default_settings: bool = True
 
 
 def recognises(source: Source) -> bool:
@@ -96,7 +119,8 @@ def _unpickled(source: Source) -> tuple[dict[str, Any], int]:
 
 def decode(source: Source, warnings: list[str]) -> dict[int, Device]:
     snapshot, pickle_bytes = _unpickled(source)
-    devices: dict[int, Device] = defaultdict(Device)
+    default = caching_allocator.has_default_settings(_mapping(snapshot.get("allocator_settings")))
+    devices: dict[int, Device] = defaultdict(lambda: Device(has_default_settings=default))
     origins = Origins()
     room, unreadable = pickle_bytes // MIN_ENTRY_BYTES, 0
 
@@ -118,13 +142,14 @@ def decode(source: Source, warnings: list[str]) -> dict[int, Device]:
         if index is None or address is None or total_bytes is None:
             raise source.damaged("a segment has no device, address or size")
         device = devices[index]
-        device.reserved_bytes += total_bytes
+        own = _segment(segment, address, total_bytes)
+        device.segments.append(own)
         for block in entries(segment.get("blocks")):
             size_bytes, state = _count(block.get("size"), MAX_SIZE_BYTES), block.get("state")
             if size_bytes is None or not isinstance(state, str):
                 raise source.damaged("a block has no size or state")
             if state == "inactive":
-                device.largest_free_bytes = max(device.largest_free_bytes, size_bytes)
+                own.free.append((address - own.address, size_bytes))
             else:
                 # Before PyTorch 2.1, a block's stack and requested size were in its own history.
                 old = next(entries(block.get("history")), {})
@@ -132,8 +157,10 @@ def decode(source: Source, warnings: list[str]) -> dict[int, Device]:
                     block.get("requested_size", old.get("real_size")), size_bytes + 1
                 )
                 origin = origins.of(block.get("frames", old.get("frames")))
-                buffer = Buffer(requested or size_bytes, origin, block_bytes=size_bytes)
-                device.held[_count(block.get("address")) or address] = buffer
+                start = _count(block.get("address")) or address
+                device.held[start] = Buffer(
+                    start, requested or size_bytes, origin, own.private, block_bytes=size_bytes
+                )
             address += size_bytes
 
     histories = snapshot.get("device_traces")
@@ -156,6 +183,22 @@ def decode(source: Source, warnings: list[str]) -> dict[int, Device]:
     return devices
 
 
+def _segment(entry: dict[str, Any], address: int, size_bytes: int) -> Segment:
+    page_bytes = caching_allocator.page_bytes(entry.get("segment_type") == "small")
+    return Segment(
+        address,
+        size_bytes,
+        stream=_count(entry.get("stream")) or 0,
+        private=_is_private(entry.get("segment_pool_id")),
+        page_bytes=page_bytes if entry.get("is_expandable") else None,
+    )
+
+
+def _is_private(pool_id: object) -> bool:
+    """The general pool is (0, 0)."""
+    return isinstance(pool_id, list) and any(pool_id[:2])
+
+
 def _action(entry: dict[str, Any], origins: Origins) -> Action | None:
     name = entry.get("action")
     failed = name == "oom"
@@ -166,8 +209,16 @@ def _action(entry: dict[str, Any], origins: Origins) -> Action | None:
     if name in ("alloc", "free_completed", *RESERVING) and None in (address, size_bytes):
         return None
     origin = origins.of(entry.get("frames")) if name == "alloc" or failed else Origin()
-    free_bytes = _count(entry.get("device_free"))
-    return Action(name, address or 0, size_bytes or 0, origin, _time_ns(entry), free_bytes)
+    return Action(
+        name,
+        address or 0,
+        size_bytes or 0,
+        origin,
+        _time_ns(entry),
+        device_free_bytes=_count(entry.get("device_free")),
+        stream=_count(entry.get("stream")) or 0,
+        private=_is_private(entry.get("pool_id")),
+    )
 
 
 def _mapping(value: object) -> dict[str, Any]:
