@@ -99,7 +99,8 @@ def real_bytes(path, size):
         for _ in range(3):
             session.run(None, feeds)
         events = json.loads(Path(session.end_profiling()).read_text())
-    first, *_, last = [e["args"] for e in events + events[-2:] if e["cat"] == "Node"]
+    nodes = [event["args"] for event in events if event["cat"] == "Node"]
+    first, last = nodes[0], nodes[-1]
     idle_bytes = int(first["mem_bytes_in_use"]) - int(first["mem_in_use_delta"])
     weights = onnx.load(path).graph.initializer
     weight_bytes = sum(onnx.numpy_helper.to_array(weight).nbytes for weight in weights)

@@ -6,6 +6,8 @@ import re
 VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "ExpandDims"}
 # These run a graph of their own.
 RUN_BODIES = {"If", "Loop", "Scan", "BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling"}
+# Nodes of this op get their names in an order that differs between two sessions of one model.
+NAMED_BY_CHANCE = "ReorderOutput"
 # What ONNX Runtime's optimisers add to the name of a node that they replace.
 _ADDED = re.compile(r"^fused |(/\w+(Fusion|Transformer)/?)*(_token_\d+)?$")
 # A node in the blocked NCHWc layout is named after the tensor that it first wrote.

@@ -6,6 +6,7 @@ loaded. It saves the optimised graph without those names, in the order of execut
 
 from collections import Counter, defaultdict
 
+from stepstats.dialects.onnx.nodes import NAMED_BY_CHANCE
 from stepstats.formats.onnx.events import Execution, Run
 from stepstats.formats.onnx.graph import Graph, Node
 
@@ -38,6 +39,41 @@ def name_as_profiled(graph: Graph, source: Graph | None, run: Run, in_saved_orde
             graphs[row] = [g for g in graphs[row] if Counter(n.op for n in g.nodes) == ops]
         for body in graphs[row]:
             _name(body, ran_under(row), made_up, in_saved_order)
+
+
+def rename_by_dataflow(graph: Graph, run: Run) -> None:
+    """For a graph that another session saved, in which some nodes have each other's names.
+
+    An execution is that of a node whose input is ready and has its shape. Of several, it is the
+    one whose output is needed first.
+    """
+    nodes = [node for node in graph.nodes if node.op == NAMED_BY_CHANCE]
+    rows = {one.name: row for row, one in enumerate(run.executions) if one.parent is None}
+    never = len(run.executions)
+    written_at = {v: rows.get(node.name, never) for node in graph.nodes for v in node.outputs}
+    read_at: dict[str, int] = defaultdict(lambda: never)
+    for node in graph.nodes:
+        for value in (*node.inputs, *node.outer_reads()):
+            read_at[value] = min(read_at[value], rows.get(node.name, never))
+
+    names: dict[Node, str] = {}
+    for name, row in rows.items():
+        if (one := run.executions[row]).op != NAMED_BY_CHANCE:
+            continue
+        ready = [
+            (read_at[node.outputs[0]], -at, number)
+            for number, node in enumerate(nodes)
+            if node not in names
+            and (at := written_at.get(node.inputs[0], never)) < row
+            and run.executions[at].listed_outputs[:1] == one.listed_inputs[:1]
+        ]
+        if not ready:
+            return
+        names[nodes[min(ready)[-1]]] = name
+    # A run that failed did not reach them all.
+    spare = [node.name for node in nodes if node.name not in names.values()]
+    for node in nodes:
+        node.name = names.get(node) or spare.pop()
 
 
 def _name_by_position(source: Graph) -> dict[_Key, str]:

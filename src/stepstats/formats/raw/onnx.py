@@ -140,6 +140,8 @@ def _context(window: RawWindow, facts: _Facts, run: Run | None) -> Context:
     graph = read("graph") or source
     if graph and run:
         naming.name_as_profiled(graph, source, run, facts["runs_in_saved_order"])
+        if "span" in facts:
+            naming.rename_by_dataflow(graph, run)
     feeds = {
         name: TensorType(dtype_of_name(dtype), tuple(shape))
         for name, (dtype, shape) in facts["feeds"].items()
