@@ -40,6 +40,7 @@ def growth(trace):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     [

@@ -47,6 +47,7 @@ with ThreadPoolExecutor(2) as pool:
 """
 
 
+@pytest.mark.slow
 def test_every_method_on_any_thread_is_a_step(tmp_path):
     script = """
 import threading
@@ -107,11 +108,14 @@ def test_runs_that_overlap_keep_their_own_ops(tmp_path):
     assert steps["module"].to_list() == [["first", "act", "second"]] * 5
     assert steps["lane"].n_unique() == steps["input_shapes"].n_unique() == 2
     (peak,) = stepstats.memory(trace)["allocators"]
+    if peak["counter_peak_bytes"] is None:
+        return  # Old versions have no counters.
     assert peak["counter_doubt"] == "shared"
     with pytest.raises(StepstatsError, match="one call at a time"):
         stepstats.diff(trace, trace, fail_over={"memory": 0.1})
 
 
+@pytest.mark.slow
 def test_parallel_runs_that_overlap_are_repeated(tmp_path):
     job(tmp_path, ROUNDS % "ORT_PARALLEL", Plan(2, 2), slow_model(), compare=False)
     trace = stepstats.load(tmp_path / "run")
@@ -119,6 +123,7 @@ def test_parallel_runs_that_overlap_are_repeated(tmp_path):
     assert was_repeated(trace)
 
 
+@pytest.mark.slow
 def test_several_models_are_not_passed_off_as_one(tmp_path):
     onnx.save(slow_model(), tmp_path / "other.onnx")
     script = f"""

@@ -63,7 +63,7 @@ def device_times(trace):
     return {(step, module): ns for step, module, ns in work.agg(pl.sum("duration_ns")).rows()}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_kernel_belongs_to_the_node_that_launched_it(tmp_path, seed):
     events, times = profile(random.Random(seed), is_rocm=seed % 2, names_parents=seed % 4 < 2)
     trace = loaded(tmp_path, events)

@@ -65,7 +65,7 @@ class Replay:
     def _sizes(self, size: int) -> Floats:
         distance = float(size - self._reference.size)
         extended = self._recorded_bytes + self._slope * distance + self._curve * distance**2
-        return np.maximum(extended, 0).round()
+        return np.asarray(np.maximum(extended, 0).round())
 
 
 def _check_alike(recordings: list[Recording]) -> None:

@@ -132,7 +132,7 @@ def runs_of(
     if executions and not runs:
         start_ns = min(one.start_ns for one in executions)
         runs.append(Run(start_ns, max(one.end_ns for one in executions), is_cut=True))
-    strays = []
+    strays: list[Execution] = []
     for execution in sorted(executions, key=lambda one: (one.start_ns, -one.end_ns)):
         # Runs on different threads can overlap. A thread that starts none is a run's worker.
         candidates = by_thread.get(execution.thread, [] if is_sequential else runs)
