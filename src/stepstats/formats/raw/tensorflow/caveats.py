@@ -30,7 +30,8 @@ def of_step(ops: pl.DataFrame, observed: FunctionStep, has_compiled: bool) -> li
 
 def is_mostly_eager(ops: pl.DataFrame) -> bool:
     work = ops.filter(_on_host, pl.col("parent").is_null(), pl.col("phase") != "data")
-    return work.filter("is_eager")["duration_ns"].sum() > _MOST_EAGER * work["duration_ns"].sum()
+    eager_ns, all_ns = (int(each["duration_ns"].sum()) for each in (work.filter("is_eager"), work))
+    return eager_ns > _MOST_EAGER * all_ns
 
 
 def of_graph(ops: pl.DataFrame, tensors: pl.DataFrame) -> list[str]:

@@ -81,7 +81,7 @@ class _Builder:
             tables["steps"] = pl.DataFrame([bounds])
         # Capture has warned of a function whose graph it could not get.
         has_graphs = all(call.graph is not None for call in observed.dispatches if call.is_function)
-        counters = _counters(observed, profile and profile.counted_peaks(step))
+        counters = _counters(observed, profile.counted_peaks(step) if profile else None)
         tables["allocators"] = (
             tables["allocations"]
             .select("allocator", "device")

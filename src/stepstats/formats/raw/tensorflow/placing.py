@@ -59,7 +59,9 @@ def _reached(rows: Iterable[int], links: Mapping[int, Sequence[int]]) -> set[int
 
 
 def with_instructions(
-    ops: pl.DataFrame, known: pl.DataFrame, graphs: Mapping[int, tuple[Graph, dict[str, str]]]
+    ops: pl.DataFrame,
+    known: pl.DataFrame,
+    graphs: Mapping[int, tuple[Graph, dict[str, str | None]]],
 ) -> pl.DataFrame:
     """Give XLA's ops what `known`, which has a row for each op, says of their instructions.
 
@@ -96,8 +98,8 @@ def with_modules(ops: pl.DataFrame) -> pl.DataFrame:
     """Add `module` and `phase`, from each op's `scope`. An op with none is of no known phase."""
     # The type of a launch or a kernel says nothing of the phase. That of its op does.
     owner = pl.coalesce("parent", "id")
-    op = pl.when(pl.col("kind") == "op").then(_op)
-    op = pl.coalesce(op, op.gather(owner), op.gather(owner.gather(owner)), _op)
+    own = pl.when(pl.col("kind") == "op").then(_op)
+    op = pl.coalesce(own, own.gather(owner), own.gather(owner.gather(owner)), _op)
     named = scopes.with_scopes(ops.select(node=_scope.fill_null(""), op=op))
     launches = ops.filter(pl.col("hlo_op").is_not_null(), kind="op")["parent"]
     # One program of XLA's holds every phase.
