@@ -116,6 +116,8 @@ class _Replay:
         self._device, self._rows, self._held = device, rows, held
         self._writers: dict[Slice, tuple[int, int]] = {}
         self._buffers: dict[Slice, int] = {}
+        # When a place's last writer ended, if that wrote over a value which it read.
+        self._rewritten_ns: dict[Slice, int | None] = {}
         # An argument's block is held throughout, whatever XLA puts in a donated one.
         earlier = dict(held.arrays)
         self._arguments = {block: self._argument(block, earlier) for block in use.arguments}
@@ -168,6 +170,7 @@ class _Replay:
                             bytes=place.size, alloc_ns=start_ns, free_ns=until_ns, op_id=id_
                         )
                     self._writers[place] = (id_, slot)
+                    self._rewritten_ns[place] = until_ns if in_place else None
                 if place:
                     buffer = self._use(place, until_ns)
                 self._rows.tensors.append(
@@ -187,6 +190,7 @@ class _Replay:
             if (place := self._place(value)) is None:
                 continue
             if (row := self._buffers.get(place)) is not None:
+                row = self._apart_from_input(place, row) if index in carried else row
                 result = self._rows.allocations[row]
                 result.update(free_ns=None, label=f"result {index}")
                 if (old := carried.get(index)) and old.parameter in blocks:
@@ -202,6 +206,15 @@ class _Replay:
                 held.arrays.pop(donated.number if donated else 0, None)
             if row is not None and arrays and (array := arrays[index]):
                 held.arrays[array.number] = array, row, self._writers.get(place)
+
+    def _apart_from_input(self, place: Slice, row: int) -> int:
+        """A new weight can be written over its gradient, which needs room even after donation."""
+        if (at_ns := self._rewritten_ns.pop(place, None)) is None:
+            return row
+        self._rows.allocations[row]["free_ns"] = at_ns
+        writer, _ = self._writers[place]
+        self._buffers[place] = self._allocate(bytes=place.size, alloc_ns=at_ns, op_id=writer)
+        return self._buffers[place]
 
     def _uses(self, id_: int) -> tuple[list[Slice], list[tuple[Row, Slice | None, bool]]]:
         """What an instruction reads, and its outputs. One that it only passes on is not new."""

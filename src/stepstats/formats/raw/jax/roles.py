@@ -48,6 +48,10 @@ class Roles:
         if any(source.differentiates or source.updates for source in sources):
             return "other"
         read = _numbers([array for other in learning for array in other.arguments])
+        # A batch can pass through several functions on its way.
+        for other in reversed(of_step):
+            if other.position > call.position and read & _numbers(other.results):
+                read |= _numbers(other.arguments)
         return "data" if read & _numbers(call.results) else "other"
 
 
