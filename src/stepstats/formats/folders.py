@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from stepstats.formats import step_finding
 from stepstats.formats.source import Claim
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
@@ -124,9 +125,10 @@ def _with_ranks(
 
 
 def _of_one_run(one: Trace, other: Trace) -> bool:
-    """Converted steps name no run, and only a recording's say how they were told apart."""
-    is_ours = one.steps["boundary"].count() and other.steps["boundary"].count()
-    return bool(is_ours) and set(one.runs["run"]) == set(other.runs["run"])
+    """Converted steps name no run, but how they were told apart shows if we recorded them."""
+    boundaries = pl.concat([one.steps["boundary"], other.steps["boundary"]])
+    is_ours = not boundaries.is_in(step_finding.BOUNDARIES).fill_null(True).any()
+    return is_ours and set(one.runs["run"]) == set(other.runs["run"])
 
 
 def _worker(path: Path) -> str:

@@ -5,6 +5,8 @@ import polars as pl
 from stepstats.trace.model import Trace, changed
 from stepstats.trace.schema import STEP_KEY, end_ns, is_work
 
+# The phase of device work that was launched before the trace began. Its step is null.
+EARLIER = "earlier"
 # For one rank's steps in order: whether the row before is the step just before.
 follows_previous = pl.col("step").diff() == 1
 

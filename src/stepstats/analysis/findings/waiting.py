@@ -17,6 +17,7 @@ MIN_LAUNCHES = (0.20, 1_000_000)
 MIN_SYNCS = (0.05, 1_000_000)
 # A step waits as usual if it waits for this share of the median, and this many make a pattern.
 USUAL_WAIT, MIN_WAITING_STEPS = 0.5, 3
+NEARLY_ALL = 0.9
 # In a longer gap the host was doing something other than launching.
 MAX_LAUNCH_GAP_NS = 500_000
 MIN_LAUNCH_GAPS = 20
@@ -43,12 +44,13 @@ def for_input(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | No
             observed_ns = StepTimes(trace).observed_ns
     if not (worst := _worst(trace, waits, observed_ns, MIN_INPUT)):
         return None
+    when = _when(trace, waits.filter(_on_device(worst)), worst["rank"])
     own = loading.filter(rank=worst["rank"])
     longest = ops.row(own.sort("duration_ns")["id"][-1], named=True)
     return ranked(
         worst["idle_ns"] / worst["step_ns"],
         "input",
-        f"{worst['device']} waits for input for {_share(worst)} of the step",
+        f"{_name(trace, worst)} waits for input for {_share(worst)} of {when}",
         evidence.Input(**worst, op=longest["op"]),
         "Load batches ahead of the step, in more workers, or make loading cheaper.",
         line=longest["line"],
@@ -82,7 +84,7 @@ def _after_the_store_ran_out(trace: Trace, waits: pl.DataFrame) -> pl.DataFrame:
 
 def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:
     short = intervals.length_ns <= MAX_LAUNCH_GAP_NS
-    gaps = gaps.filter("between_work", short, cause="launches")
+    gaps = _of_pacing_rank(trace, gaps).filter("between_work", short, cause="launches")
     if not (worst := _worst(trace, gaps, observed_ns, MIN_LAUNCHES)):
         return None
     gaps = gaps.filter(_on_device(worst))
@@ -96,7 +98,7 @@ def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked |
     return ranked(
         worst["idle_ns"] / worst["step_ns"],
         "launches",
-        f"{worst['device']} waits for {count:,} small launches, {_share(worst)} of the step; "
+        f"{_name(trace, worst)} waits for {count:,} small launches, {_share(worst)} of the step; "
         f"its median kernel takes {units.duration(median_ns)}",
         evidence.Launches(**worst, gaps=count, median_kernel_ns=median_ns),
         "Launch less often: compile the model, capture a graph, or raise the batch size.",
@@ -108,7 +110,7 @@ def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked |
 def after_syncs(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:
     if gaps.is_empty():
         return None
-    ops, leads = trace.ops, _lost_leads(trace.ops)
+    ops, leads, gaps = trace.ops, _lost_leads(trace.ops), _of_pacing_rank(trace, gaps)
     if not (worst := _worst(trace, _covered_by(leads, gaps), observed_ns, MIN_SYNCS)):
         return None
     leads = leads.filter(_on_device(worst))
@@ -126,14 +128,36 @@ def after_syncs(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | 
     return ranked(
         worst["idle_ns"] / worst["step_ns"],
         "syncs",
-        f"{worst['device']} waits for launches for {_share(worst)} of the step, because the host "
-        f"loses {units.duration(waited_ns)} in syncs, most in {op}",
+        f"{_name(trace, worst)} waits for launches for {_share(worst)} of the step, because the "
+        f"host loses {units.duration(waited_ns)} in syncs, most in {op}",
         evidence.Syncs(**worst, waited_ns=waited_ns, op=op, op_waited_ns=op_ns // steps),
         "Read results back less often, or only after the next work is queued.",
         module=module,
         line=line,
         saving_ns=worst["idle_ns"],
     )
+
+
+def _of_pacing_rank(trace: Trace, gaps: pl.DataFrame) -> pl.DataFrame:
+    """Ranks that share collectives go at the pace of the one whose device is idle most.
+
+    The others wait for it inside those, so feeding their devices sooner would gain nothing.
+    """
+    if gaps["rank"].n_unique() < 2 or not (trace.ops["kind"] == "collective").any():
+        return gaps
+    sums = gaps.group_by(DEVICE_KEY).agg(pl.col("idle_ns").sum())
+    return gaps.filter(rank=sums.sort(-pl.col("idle_ns"), "rank")["rank"][0])
+
+
+def _when(trace: Trace, waits: pl.DataFrame, rank: int) -> str:
+    """Waits that come in a few steps, as at the start of each epoch, are not a usual step's."""
+    starts_ns = trace.steps.filter(rank=rank)["start_ns"].sort()
+    step = starts_ns.search_sorted(waits["end_ns"]).alias("in_step")
+    by_step = waits.group_by(step).agg(pl.col("idle_ns").sum())["idle_ns"].sort(descending=True)
+    count = int((by_step.cum_sum() < NEARLY_ALL * by_step.sum()).sum()) + 1
+    if 2 * count >= len(starts_ns):
+        return "the step"
+    return f"the time, nearly all of it in {count} of {len(starts_ns)} steps"
 
 
 def _lost_leads(ops: pl.DataFrame) -> pl.DataFrame:
@@ -211,6 +235,11 @@ def _worst(
 
 def _on_device(worst: evidence.Wait) -> pl.Expr:
     return (pl.col("rank") == worst["rank"]) & (pl.col("device") == worst["device"])
+
+
+def _name(trace: Trace, worst: evidence.Wait) -> str:
+    on_rank = f" of rank {worst['rank']}" if trace.steps["rank"].n_unique() > 1 else ""
+    return worst["device"] + on_rank
 
 
 def _steps(trace: Trace, rank: int) -> int:

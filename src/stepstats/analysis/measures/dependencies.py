@@ -148,7 +148,7 @@ def build(trace: Trace) -> Graph:
     lane = intervals.as_rows(rows["lane"])
     timed = (ops["kind"] != "wait").to_numpy()
     paused = trace.steps.filter(pl.col("previous_end_ns").is_null())["step"]
-    after_pause = ops["step"].is_in(paused.implode()).to_numpy()
+    after_pause = ops["step"].is_in(paused.implode()).fill_null(False).to_numpy()
     stated = _stated_links(rows, trace.edges)
     backwards = int(np.sum(time_ns[stated[0]] > time_ns[stated[1]]))
     links = _forwards(

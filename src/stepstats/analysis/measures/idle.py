@@ -11,6 +11,9 @@ CAUSES = ("data_loader", "sync", "launches", "other")
 # A call that launches a copy counts as a wait only if the copy ended at least this long after the
 # call began. A small copy can end within a short call that never waited for it.
 MIN_BLOCKED_NS = 100_000
+# A launch takes some microseconds to reach the device. Work that starts later than this after its
+# launch was queued, and waited for something else, such as another stream.
+MAX_LAUNCH_DELAY_NS = 100_000
 DEVICE_KEY = ["rank", "device"]
 
 
@@ -41,6 +44,7 @@ def idle_gaps(trace: Trace, observed: pl.DataFrame) -> pl.DataFrame:
         )
         .filter(intervals.length_ns > 0)
     )
+    idle = _split_at_launch(idle)
     # A gap is due to a sync if the host was in one after the device ran out of work, and launched
     # the next work only after that.
     syncs = host_waits(ops).select("rank", synced_ns="end_ns").sort("synced_ns")
@@ -54,11 +58,11 @@ def idle_gaps(trace: Trace, observed: pl.DataFrame) -> pl.DataFrame:
     )
     after_sync = pl.col("between_work") & (pl.col("synced_ns") < pl.col("launched_ns"))
     cause = (
-        pl.when(after_sync)
+        pl.when(pl.col("was_queued") | pl.col("launched_ns").is_null())
+        .then(pl.lit("other"))
+        .when(after_sync)
         .then(pl.lit("sync"))
-        .when((pl.col("launched_ns") > pl.col("start_ns")) & ~pl.col("was_queued"))
-        .then(pl.lit("launches"))
-        .otherwise(pl.lit("other"))
+        .otherwise(pl.lit("launches"))
     )
     loading = ops.select("rank", "kind", "phase", "start_ns", end_ns).filter(is_host, phase="data")
     observed_ns, loading_ns, either_ns = (
@@ -74,6 +78,21 @@ def idle_gaps(trace: Trace, observed: pl.DataFrame) -> pl.DataFrame:
             idle.with_columns(cause=cause, idle_ns=observed_ns - loading_ns),
         ]
     ).filter(pl.col("idle_ns") > 0)
+
+
+def _split_at_launch(idle: pl.DataFrame) -> pl.DataFrame:
+    """Cut a gap in two where its next work was launched late, and then still had to wait.
+
+    `was_queued` then marks every row in which the next work had already been launched.
+    """
+    start, launched = pl.col("start_ns"), pl.col("launched_ns")
+    is_cut = (launched > start) & (pl.col("end_ns") - launched > MAX_LAUNCH_DELAY_NS)
+    parts = [
+        idle.with_columns(end_ns=pl.when(is_cut).then(launched).otherwise("end_ns")),
+        idle.filter(is_cut).with_columns(start_ns=launched),
+    ]
+    was_queued = pl.col("was_queued") | (launched <= start).fill_null(False)
+    return pl.concat(parts).with_columns(was_queued=was_queued)
 
 
 def host_waits(ops: pl.DataFrame) -> pl.DataFrame:

@@ -8,7 +8,7 @@ import polars as pl
 from stepstats.dialects.gpu import driver
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import STEP_KEY, is_kernel, is_on_accelerator
+from stepstats.trace.schema import STEP_KEY, is_device_work, is_kernel, is_on_accelerator
 
 NONE_RECORDED = (
     "an accelerator was in use and the trace has none of its kernels, so the times are the host's "
@@ -19,6 +19,11 @@ STOPPED = (
     "the trace's kernels stop part way, in step {step}, so from there the times are the host's "
     "and no finding rests on them; to get all kernels, record fewer or shorter steps, so that "
     "the profiler's activity buffer does not fill, and let the device finish before it stops"
+)
+GRAPHS = (
+    "a graph was launched and its kernels are missing from the trace ({count}), so the device's "
+    "busy and idle time are unknown, and no finding rests on times; to get them, profile with "
+    "graphs turned off, or with a profiler and driver that record a graph's kernels"
 )
 # Kernels count as stopped once this many ops, and this share of a step's, have lost theirs.
 MIN_LOST, MIN_LOST_SHARE = 10, 0.05
@@ -36,6 +41,7 @@ def signs(trace: Trace) -> pl.DataFrame:
 
     `has_kernels` and `lacks_kernels` say whether the step's rank has any kernels in this trace, or
     has none though it used an accelerator. `kernels_stop` marks a step in which they cease.
+    `empty_graphs` counts its launches of a graph whose kernels are not there.
     """
     ops = trace.ops
     # Every call of a driver is of kind "launch", even the questions that a job on a CPU asks it.
@@ -50,8 +56,9 @@ def signs(trace: Trace) -> pl.DataFrame:
     in_use &= set(ops["rank"].unique())
     with_kernels = set(ops["rank"].filter(ops.select(is_kernel).to_series()).unique())
     last_step = _step_where_kernels_stop(ops) if with_kernels else None
-    return trace.steps.select(
+    return trace.steps.join(_empty_graphs(ops), STEP_KEY, "left", maintain_order="left").select(
         *STEP_KEY,
+        pl.col("empty_graphs").fill_null(0),
         has_kernels=pl.col("rank").is_in(list(with_kernels)),
         lacks_kernels=pl.col("rank").is_in(list(in_use - with_kernels)),
         kernels_stop=pl.col("step").eq_missing(pl.lit(last_step, pl.Int64)),
@@ -60,12 +67,35 @@ def signs(trace: Trace) -> pl.DataFrame:
 
 def warnings_from(steps: pl.DataFrame) -> list[str]:
     step, lacks = pl.col("step"), pl.col("lacks_kernels")
+    graphs = int(steps["empty_graphs"].sum())
     if len(steps.filter(lacks & ~pl.col("has_kernels").any().over("rank"))):
-        return [NONE_RECORDED]
+        also = "; a graph was launched, and some profilers leave out a graph's kernels"
+        return [NONE_RECORDED + also * bool(graphs)]
     # With a file for each step, the kernels have also stopped if a rank's last files have none.
     after_last = step > step.filter("has_kernels").max().over("rank")
     stopped = steps.filter(pl.col("kernels_stop") | (lacks & after_last))["step"]
-    return [STOPPED.format(step=stopped.min())] if len(stopped) else []
+    if len(stopped):
+        return [STOPPED.format(step=stopped.min())]
+    return [GRAPHS.format(count="once" if graphs == 1 else f"{graphs:,} times")] if graphs else []
+
+
+def _empty_graphs(ops: pl.DataFrame) -> pl.DataFrame:
+    """Per step, how many launches of a graph have no work to show for it."""
+    calls = ops.select("id", *STEP_KEY, "kind", "op", "start_ns").filter(kind="launch")
+    graphs = calls.filter(driver.launches_graph(pl.col("op")))
+    if len(graphs):
+        work = ops.select(*STEP_KEY, "kind", "parent", "start_ns").filter(is_device_work)
+        has_work = pl.col("id").is_in(work["parent"].drop_nulls().implode())
+        last_ns = calls.filter(has_work).group_by("rank").agg(last_ns=pl.col("start_ns").max())
+        # Kernels that name no launch may well be the graph's.
+        strays = work.filter(is_kernel, pl.col("parent").is_null()).drop_nulls("step")
+        strays = strays.group_by("rank").agg(stray_ns=pl.col("start_ns").max())
+        graphs = graphs.join(last_ns, "rank", "left").join(strays, "rank", "left")
+        # A profiler that records graphs can still stop before the device gets to the last ones.
+        is_cut_off = has_work.any().over("rank") & (pl.col("start_ns") > pl.col("last_ns"))
+        is_explained = has_work | is_cut_off | (pl.col("stray_ns") > pl.col("start_ns"))
+        graphs = graphs.filter(~is_explained.fill_null(False))
+    return graphs.group_by(STEP_KEY).agg(empty_graphs=pl.len().cast(pl.Int64))
 
 
 def _step_where_kernels_stop(ops: pl.DataFrame) -> int | None:

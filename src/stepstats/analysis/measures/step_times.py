@@ -9,7 +9,7 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.trace import intervals
+from stepstats.trace import intervals, units
 from stepstats.trace.intervals import length_ns
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import STEP_KEY, end_ns, is_device_work, step_kind
@@ -18,6 +18,10 @@ from stepstats.trace.steps import follows_previous, with_work_end
 # A step's first kernel was queued behind earlier work if it waited at least this long after its
 # launch, and for at least this share of the time since the step began.
 MIN_QUEUED_NS, MIN_QUEUED_SHARE = 1_000_000, 0.05
+# A lone step gets a warning if that wait was this share of it.
+MIN_WARNED_SHARE = 0.1
+# This many steps get one if their mean is this far above their median.
+MIN_UNEVEN_STEPS, MAX_MEAN_OVER_MEDIAN = 5, 2
 _start, _end, _previous_end = pl.col("start_ns"), pl.col("end_ns"), pl.col("previous_end_ns")
 _SPAN = [*STEP_KEY, "start_ns", "end_ns"]
 
@@ -31,7 +35,7 @@ class StepKind(TypedDict):
 def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
     """Per rank and step, the first op's start and the last op's end."""
     ops = ops.select(*STEP_KEY, "kind", "start_ns", end_ns).filter(pl.col("kind") != "wait")
-    return _enclosing(ops)
+    return _enclosing(ops).drop_nulls("step")
 
 
 class StepTimes:
@@ -59,7 +63,8 @@ class StepTimes:
 
         `series` numbers the runs of steps that have no pause between them. `behind_ns` is when the
         earlier work ended, or null if that is unknown. `queued_until_ns` is when the step's first
-        kernel began, if it had to wait long after its launch.
+        kernel began, if it had to wait long after its launch. `ahead_ns` is that, or when the work
+        from before the trace ended, where the trace has some.
         """
         ops = self._trace.ops
         did_work = ops.group_by(STEP_KEY).agg(
@@ -73,6 +78,7 @@ class StepTimes:
             .join(_first_launched(ops), on=STEP_KEY, how="left")
             .sort(STEP_KEY)
         )
+        steps = steps.with_columns(_earlier_end_ns(ops, steps))
         continues = (follows_previous & _previous_end.is_not_null()).over("rank")
         steps = steps.with_columns(series=(~continues.fill_null(False)).cum_sum())
         # A profiler that starts in mid-run finds the device still busy with earlier steps. No end
@@ -81,10 +87,11 @@ class StepTimes:
         steps = steps.with_columns(
             queued_until_ns=pl.when(pl.col("queued_ns") > least_ns).then("first_ns")
         )
+        steps = steps.with_columns(ahead_ns=pl.coalesce("earlier_end_ns", "queued_until_ns"))
         is_lone = pl.len().over("series") == 1
         return steps.with_columns(
             pl.col("did_work").fill_null(False),
-            behind_ns=pl.coalesce(_previous_end, pl.when(~is_lone).then("queued_until_ns")),
+            behind_ns=pl.coalesce(_previous_end, pl.when(~is_lone).then("ahead_ns")),
         )
 
     @cached_property
@@ -158,6 +165,51 @@ class StepTimes:
         return self.kinds[0]["step_ns"] if self.kinds else None
 
     @property
+    def warnings(self) -> list[str]:
+        """What a reader needs to know to square `step_ns` with the other times."""
+        if not self.kinds:
+            return []
+        return [*self._of_earlier_work(), *self._of_queueing(), *self._of_uneven_steps()]
+
+    def _of_earlier_work(self) -> list[str]:
+        if not (count := self._trace.ops["step"].null_count()):
+            return []
+        return [
+            f"work that was launched before the trace began ({count:,} of its kernels and copies) "
+            "counts in a device's busy time, and in no step"
+        ]
+
+    def _of_uneven_steps(self) -> list[str]:
+        main = self.kinds[0]
+        steps = self.periods.join(self._worked.filter(kind=main["kind"]), STEP_KEY, "semi")
+        steps = steps.group_by("step").agg(length_ns.max()).sort("length_ns", "step")
+        mean_ns = int(steps["length_ns"].sum()) // len(steps)
+        if len(steps) < MIN_UNEVEN_STEPS or mean_ns <= MAX_MEAN_OVER_MEDIAN * main["step_ns"]:
+            return []
+        step, longest_ns = steps.row(-1)
+        return [
+            f"the steps are uneven: their mean is {units.duration(mean_ns)}, and step {step} took "
+            f"{units.duration(longest_ns)}; the step time is a median, but shares and savings "
+            "are of all the time; --step shows one step"
+        ]
+
+    def _of_queueing(self) -> list[str]:
+        """Where `step_ns` is a step's own length, that can include a long wait in the queue."""
+        steps = self.timed.filter(_previous_end.is_null(), kind=self.kinds[0]["kind"])
+        waited_ns = pl.col("ahead_ns").fill_null(_start) - _start
+        steps = steps.select(length_ns, waited_ns=waited_ns).sort("length_ns")
+        if steps.is_empty():
+            return []
+        step_ns, ahead_ns = steps.row(len(steps) // 2)
+        if ahead_ns < max(MIN_QUEUED_NS, MIN_WARNED_SHARE * step_ns):
+            return []
+        return [
+            f"the step's first {units.duration(ahead_ns)} passed before the device got to it, "
+            "most likely behind earlier work; in a long run, a step may add only the other "
+            f"{units.duration(step_ns - ahead_ns)}, and a trace of more steps would tell"
+        ]
+
+    @property
     def wall_ns(self) -> int | None:
         """The sum of `ran`. Ranks run side by side, so each step counts as on its slowest."""
         longest = self.ran.group_by("step").agg(length_ns.max())["length_ns"]
@@ -189,6 +241,28 @@ def _period(behind_ns: pl.Expr) -> list[pl.Expr]:
 def _covered_ns(spans: pl.DataFrame) -> int:
     """The time that `spans` cover on the slowest rank. Where they overlap, it counts once."""
     return max(intervals.union_ns(spans, ["rank"])["union_ns"], default=0)
+
+
+def _earlier_end_ns(ops: pl.DataFrame, steps: pl.DataFrame) -> pl.Series:
+    """For each of `steps`, when the work from before the trace ended, if that was in the step."""
+    ends = pl.repeat(None, len(steps), dtype=pl.Int64, eager=True).alias("earlier_end_ns")
+    if not ops["step"].has_nulls():
+        return ends
+    earlier = ops.filter(pl.col("step").is_null()).select("rank", earlier_end_ns=end_ns)
+    # One trace can join several windows, each with earlier work of its own.
+    found = (
+        steps.with_row_index()
+        .sort("work_end_ns")
+        .join_asof(
+            earlier.sort("earlier_end_ns"),
+            left_on="work_end_ns",
+            right_on="earlier_end_ns",
+            by="rank",
+            check_sortedness=False,
+        )
+    )
+    found = found.filter(pl.col("earlier_end_ns") > _start)
+    return ends.scatter(found["index"], found["earlier_end_ns"])
 
 
 def _first_launched(ops: pl.DataFrame) -> pl.DataFrame:

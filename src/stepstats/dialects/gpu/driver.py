@@ -15,3 +15,7 @@ def waits_for_every_stream(call: pl.Expr) -> pl.Expr:
 def holds_up_host(wait: pl.Expr) -> pl.Expr:
     """Whether a wait on a stream is the host's ("Event Sync"), and not another stream's."""
     return wait.str.contains("Sync")
+
+
+def launches_graph(call: pl.Expr) -> pl.Expr:
+    return call.str.contains("GraphLaunch")

@@ -10,7 +10,7 @@ from stepstats.dialects.gpu import driver
 from stepstats.dialects.pytorch import compiler, devices, frames
 from stepstats.dialects.pytorch import ops as meanings
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.formats import clock
+from stepstats.formats import clock, step_finding, streams
 from stepstats.formats.codecs import json_events
 from stepstats.formats.kineto import events, facts, stacks
 from stepstats.formats.pytorch import memory as pytorch_memory
@@ -20,7 +20,6 @@ from stepstats.trace import intervals, lifetimes, units
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import Int, Text, conform, end_ns, is_device_work, is_host
-from stepstats.trace.steps import back_to_back
 from stepstats.trace.tables import Table
 
 FORMAT = "Kineto"
@@ -58,9 +57,11 @@ def claim(source: Source) -> Claim | None:
 
 def read(source: Source) -> Trace:
     export = Export(source)
-    steps = export.step_markers()
-    ops = pytorch_ops.to_ops(stacks.placed(export.take_events(steps), export.take_frames()))
-    ops = compiler.outside_the_model(ops)
+    steps = export.steps()
+    ops = step_finding.without_closing_syncs(export.take_events(steps), steps)
+    ops = stacks.placed(ops, export.take_frames())
+    ops = pytorch_ops.to_ops(ops)
+    ops = streams.with_earlier_work(compiler.outside_the_model(ops))
     tables: dict[str, Table] = {"steps": steps, "edges": stream_waits(ops)}
     memory = None
     if export.has_memory:
@@ -69,7 +70,7 @@ def read(source: Source) -> Trace:
     tables |= export.stated_tables(ops, memory, steps)
     tables["ops"] = conform("ops", ops).with_columns(ops["input_dtypes"])
     del ops, memory
-    trace = back_to_back(interpreted_trace(FORMAT, export.warnings, **tables))
+    trace = step_finding.timed(interpreted_trace(FORMAT, export.warnings, **tables))
     return with_key(trace, rank=pl.lit(export.rank))
 
 
@@ -102,7 +103,14 @@ class Export:
         self._frames = _among(spans, calls, pl.col("category") == "python_function").select(_TIMES)
         self._spans = _among(spans, calls, pl.col("kind").is_not_null())
 
-    def step_markers(self) -> pl.DataFrame:
+    def steps(self) -> pl.DataFrame:
+        markers, calls = self._step_markers(), self._calls.select("op", "kind", "lane")
+        if markers.is_empty():
+            return step_finding.found(_joined(self._spans.select(*_TIMES, "correlation"), calls))
+        ranges = _among(self._spans, calls, pl.col("kind") == "range")
+        return step_finding.marked(markers, _joined(ranges, calls))
+
+    def _step_markers(self) -> pl.DataFrame:
         number = pl.col("op").str.extract(r"#(\d{1,15})$").cast(pl.Int64)
         return (
             _joined(
@@ -123,7 +131,7 @@ class Export:
             "start_ns", -pl.col("duration_ns"), maintain_order=True
         )
         rows = _joined(_in_steps(spans, self._calls, steps), self._calls.select(_OP_COLUMNS))
-        return compiler.without_traced_ops(rows)
+        return compiler.without_traced_ops(streams.one_at_a_time(rows, self.warnings))
 
     def take_frames(self) -> pl.DataFrame:
         spans, self._frames = self._frames, self._frames.clear()

@@ -1,0 +1,84 @@
+"""What follows from a stream's running its work in order, one piece at a time.
+
+The functions take plain ops: `kind`, `device`, `lane`, `start_ns` and `duration_ns`, and if there
+is one, the `correlation` that ties a kernel to its launch.
+"""
+
+import polars as pl
+
+from stepstats.trace import units
+from stepstats.trace.intervals import reached_ns
+from stepstats.trace.schema import Int, end_ns, is_device_work, is_host
+from stepstats.trace.steps import EARLIER
+
+# Older profilers round times to a microsecond, so a smaller overlap is not worth a warning.
+ROUNDING_NS = 1_000
+_STREAM = ["device", "lane"]
+_start, _end = pl.col("start_ns"), pl.col("end_ns")
+
+
+def one_at_a_time(ops: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
+    """Shorten work that overlaps on a GPU's stream, so that no time counts twice.
+
+    Other accelerators have queues that run several things at once, and are left alone.
+    """
+    work = _device_work(ops).filter(pl.col("device").str.contains("GPU"))
+    work = work.sort("start_ns", "end_ns")
+    next_ns = _start.shift(-1).over(_STREAM)
+    if not work.select((next_ns < _end).any()).item():
+        return ops
+    # The branches of one graph launch do run side by side. There the later kernel gives way.
+    launch = pl.col("correlation")
+    has_branch = ((launch == launch.shift(-1)) & (_end.shift(-1) < _end)).over(_STREAM)
+    gives_way = (next_ns > _start) & ~has_branch.fill_null(False)
+    work = (
+        work.with_columns(end_ns=pl.min_horizontal(_end, pl.when(gives_way).then(next_ns)))
+        .with_columns(start_ns=pl.max_horizontal(_start, reached_ns.over(_STREAM)).clip(None, _end))
+        .with_columns(duration_ns=_end - _start)
+    )
+    cut_ns = ops["duration_ns"].gather(work["row"]) - work["duration_ns"]
+    if count := int((cut_ns > ROUNDING_NS).sum()):
+        warnings.append(
+            f"{units.count(count, 'kernel')} overlapped another on the same stream, or overran "
+            f"it; the {units.duration(int(cut_ns.sum()))} in which they did counts only once"
+        )
+    names = ("start_ns", "duration_ns")
+    return ops.with_columns(ops[name].clone().scatter(work["row"], work[name]) for name in names)
+
+
+def is_from_before(ops: pl.DataFrame) -> pl.Series:
+    """Whether each op is device work that was launched before the trace began.
+
+    Such work has no `parent`, and runs before all the work on its stream that has one.
+    """
+    found = pl.repeat(False, len(ops), eager=True)
+    work = _device_work(ops)
+    work = work.with_columns(has_launch=ops["parent"].gather(work["row"]).is_not_null())
+    if work["has_launch"].all():
+        return found
+    has_launch = pl.col("has_launch")
+    first_ns = pl.when(has_launch).then(_start).min()
+    precedes = _start < pl.coalesce(first_ns.over(_STREAM), first_ns.over("device"))
+    # Where later work lacks its launch too, the profiler loses launches, and order proves nothing.
+    # Correlation ids rise in the order of the calls, so they can still tell.
+    loses_launches = (~has_launch & ~precedes).any().over(_STREAM)
+    calls = ops.get_column("correlation", default=pl.repeat(None, len(ops), dtype=Int, eager=True))
+    first_call = calls.filter(ops.select(is_host).to_series() & (calls > 0)).min()
+    has_older_id = pl.col("correlation").is_between(1, pl.lit(first_call, Int), "left")
+    return found.scatter(work.filter(precedes & (~loses_launches | has_older_id))["row"], True)
+
+
+def with_earlier_work(ops: pl.DataFrame) -> pl.DataFrame:
+    """Give the work that `is_from_before` its `phase`, by which it belongs to no step."""
+    is_earlier = is_from_before(ops)
+    if not is_earlier.any():
+        return ops
+    phase = ops.get_column("phase", default=None)
+    return ops.with_columns(phase=pl.when(is_earlier).then(pl.lit(EARLIER)).otherwise(phase))
+
+
+def _device_work(ops: pl.DataFrame) -> pl.DataFrame:
+    correlation = pl.col("correlation") if "correlation" in ops.columns else pl.lit(None, Int)
+    return ops.select(
+        *_STREAM, "kind", "start_ns", end_ns, correlation=correlation, row=pl.int_range(pl.len())
+    ).filter(is_device_work)
