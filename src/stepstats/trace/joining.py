@@ -20,7 +20,11 @@ def with_key(trace: Trace, **values: pl.Expr) -> Trace:
     """Give every table a new `step` or `rank`."""
 
     def keyed(rows: pl.DataFrame) -> pl.DataFrame:
-        own = {key: value.cast(pl.Int64) for key, value in values.items() if key in rows.columns}
+        own = {
+            key: pl.when(pl.col(key).is_not_null()).then(value.cast(pl.Int64))
+            for key, value in values.items()
+            if key in rows.columns
+        }
         return rows.with_columns(**own) if len(rows) else rows
 
     tables = mapped(held_tables(trace), lambda _, rows: keyed(rows))

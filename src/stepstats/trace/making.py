@@ -10,7 +10,15 @@ from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.buffers import Buffers
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import ALLOCATOR_KEY, STEP_KEY, TABLES, conform, end_ns, is_host
+from stepstats.trace.schema import (
+    ALLOCATOR_KEY,
+    STEP_KEY,
+    TABLES,
+    conform,
+    end_ns,
+    is_host,
+)
+from stepstats.trace.steps import EARLIER
 from stepstats.trace.tables import AT_ONCE, Table, built, links
 
 
@@ -36,7 +44,7 @@ def make_trace(format: str, warnings: Iterable[str] = (), **given: Table) -> Tra
         _check_links(name, tables[name], counts)
     ops = tables.pop("ops")
     intervals.nearest(ops["parent"], ops["parent"].is_null())  # Raises on a cycle.
-    ops = ops.with_columns(_self_ns(ops))
+    ops = ops.with_columns(_self_ns(ops), pl.when(pl.col("phase").ne_missing(EARLIER)).then("step"))
 
     allocations = _completed(tables.pop("allocations"), ops)
     if last_step is None:
@@ -132,7 +140,7 @@ def _steps(tables: dict[str, pl.DataFrame], ops: pl.DataFrame, buffers: Buffers)
     time_ns = pl.col("time_ns")
     candidates = [
         tables["steps"],
-        ops.group_by(STEP_KEY).agg(pl.col("start_ns").min(), end_ns.max()),
+        ops.group_by(STEP_KEY).agg(pl.col("start_ns").min(), end_ns.max()).drop_nulls("step"),
         buffers.changes().group_by(STEP_KEY).agg(start_ns=time_ns.min(), end_ns=time_ns.max()),
         conform("steps", tables["allocators"]),
         conform("steps", tables["failures"]),
