@@ -10,7 +10,7 @@ from stepstats.trace import units
 from stepstats.trace.schema import device_kind
 
 # The basis of a peak that a counter gave while other calls used the allocator.
-SHARED = "counted with other calls"
+SHARED = "shared"
 
 
 class TimeChange(TypedDict):
