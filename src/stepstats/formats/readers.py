@@ -12,6 +12,7 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from stepstats.errors import StepstatsError
+from stepstats.formats import foreign
 from stepstats.formats.codecs import json_events
 from stepstats.formats.onnx import read as onnx
 from stepstats.formats.onnx.matching import Model
@@ -48,6 +49,7 @@ class Reader(Protocol):
 READERS: list[Reader] = [
     import_module("stepstats.formats.raw.read"),
     import_module("stepstats.formats.chrome"),
+    import_module("stepstats.formats.nsight.read"),
     import_module("stepstats.formats.tensorboard"),
     import_module("stepstats.formats.xspace.read"),
     import_module("stepstats.formats.snapshot"),
@@ -128,6 +130,8 @@ def _why_unknown(source: Source) -> UnreadableError:
         return BlankError(f"{path}: not a trace: it has NUL bytes in place of its content")
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
         return NotATraceError(f"{path}: the file is UTF-16 text; save it as UTF-8")
+    if refusal := foreign.refusal(source):
+        return refusal
     if json_events.is_chrome_trace(head):
         if json_events.has_no_events(head):
             return source.nothing_recorded()

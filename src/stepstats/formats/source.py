@@ -30,7 +30,7 @@ class BlankError(NotATraceError):
 
 
 class UnknownProducerError(NotATraceError):
-    """A Chrome trace that no reader knows, such as the one that is saved beside an XSpace."""
+    """A profiler's file that has no reader, such as the Chrome trace beside an XSpace."""
 
 
 class NothingRecordedError(UnreadableError):
