@@ -291,7 +291,7 @@ def _rows(
     return rows.sort(
         -pl.max_horizontal("time_share", "memory_share", 0),
         pl.min_horizontal("time_share", "memory_share", 0),
-        -change("allocated_bytes"),
+        pl.col("base_allocated_bytes") - pl.col("new_allocated_bytes"),
         -pl.col("change_ns"),
         "name",
         "status",
