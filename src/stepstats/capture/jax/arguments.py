@@ -118,7 +118,7 @@ def _of_keras(call: Call) -> Iterator[tuple[int, Named]]:
         return
     state = call.args[0]
     parts = _KERAS_STATE if len(state) == 4 else [*_KERAS_STATE[:2], _KERAS_STATE[3]]
-    layers = {}
+    layers: dict[str, str | None] = {}
     for part, values in zip(parts, state, strict=False):
         variables = model.optimizer.variables if part == "optimizer" else getattr(model, part)
         for variable, value in zip(variables, values, strict=False):

@@ -174,9 +174,9 @@ class Tracked(Function):
             seen.read_at = ran.position
         maker = Maker(self, program, frozenset(seen.number for seen in read))
         ran.results = [script.see(leaf) for leaf in jax.tree_util.tree_leaves(result)]
-        for index, seen in enumerate(ran.results):
-            if seen and seen.first_at == ran.position and seen.number not in maker.read:
-                seen.maker, seen.result = maker, index
+        for index, made in enumerate(ran.results):
+            if made and made.first_at == ran.position and made.number not in maker.read:
+                made.maker, made.result = maker, index
         self.ran = self._before = ran
 
     def _note_updates(self, before: Ran, ran: Ran) -> None:

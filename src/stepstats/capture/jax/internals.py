@@ -60,7 +60,8 @@ def device_name(device: Any) -> str:
 
 def tells_calls_apart(device: Any) -> bool:
     """Whether a profile shows which call an op belongs to, even if it ran during a later one."""
-    return device.platform == "gpu" or (device.platform == "cpu" and jax.__version_info__ >= (0, 8))
+    platform: str = device.platform
+    return platform == "gpu" or (platform == "cpu" and jax.__version_info__ >= (0, 8))
 
 
 def wait_for_devices() -> bool:
@@ -156,7 +157,7 @@ def unchanged_results(traced: Any) -> frozenset[int]:
 
 
 def is_floating(value: Any) -> bool:
-    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.numpy.inexact)
+    return hasattr(value, "dtype") and jax.numpy.issubdtype(value.dtype, jax.numpy.inexact)
 
 
 def keras_model(target: Any) -> Any:

@@ -69,14 +69,15 @@ class Modules:
                         self._wrap(kind, name)
 
     def _wrap(self, kind: type, name: str) -> None:
-        method = vars(kind).get(name)
+        method: Any = vars(kind).get(name)
         # Some versions of Equinox keep each method in a descriptor.
         inner = getattr(method, "method", method)
         if not isinstance(inner, FunctionType) or frames.is_ours(inner):
             return
         if method not in self._wrappers:
             wrapper = self._scoped(inner)
-            self._wrappers[method] = wrapper if inner is method else type(method)(wrapper)
+            descriptor: Any = type(method)
+            self._wrappers[method] = wrapper if inner is method else descriptor(wrapper)
         self._replaced.append((kind, name, method))
         type.__setattr__(kind, name, self._wrappers[method])
 
@@ -129,7 +130,8 @@ def _subclasses(base: type) -> set[type]:
     found, pending = set(), [base]
     while pending:
         found.add(kind := pending.pop())
-        pending += [child for child in type.__subclasses__(kind) if child not in found]
+        children: list[type] = type.__subclasses__(kind)
+        pending += [child for child in children if child not in found]
     return found
 
 

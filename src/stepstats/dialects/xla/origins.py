@@ -61,7 +61,7 @@ def _lines(module: Module, frame_ids: set[int], working_folder: str) -> dict[int
     frames = module.proto.frames
 
     def line(frame_id: int) -> str | None:
-        stack = []
+        stack: list[tuple[str, int]] = []
         while frame_id and len(stack) < len(frames.frames):
             frame = frames.frames[frame_id - 1]
             position = frames.positions[frame.position_id - 1]

@@ -136,7 +136,7 @@ def _warnings(ops: pl.DataFrame, outside: pl.DataFrame) -> list[str]:
     if ops.is_empty():
         warnings.append("the call ran no ops")
     working = ops.filter(pl.col("kind") != "range", ~pl.col("wraps"))
-    if outside["duration_ns"].sum() > _NOTABLE_SHARE * working["duration_ns"].sum():
+    if outside["duration_ns"].sum() > _NOTABLE_SHARE * int(working["duration_ns"].sum()):
         warnings.append(
             "many ops ran one by one, outside the script's jitted functions; they have times, but "
             "no module, phase or memory"
