@@ -26,11 +26,16 @@ def starts(ops: pl.DataFrame, backward_root: pl.Series) -> pl.Series:
     signs = in_backward & (calls_module | records)
     if not signs.any():
         return none
-    is_op = ops["kind"] == "op"
-    node = intervals.nearest(ops["parent"], is_op).gather(ops["parent"])
+    node = intervals.nearest(ops["parent"], ops["kind"] == "op").gather(ops["parent"])
     is_autograd_node = (ops["forward_thread"] > 0) & ~ops["wraps_backward"]
     inside = ops.select(
-        "id", "start_ns", end_ns, node=node, is_op=is_op, records=records, module=calls_module
+        "id",
+        "start_ns",
+        end_ns,
+        node=node,
+        is_op=pl.col("kind") == "op",
+        records=records,
+        module=calls_module,
     ).filter(
         ops["on_host"] & is_autograd_node.gather(node) & node.is_in(node.filter(signs).implode())
     )
