@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from stepstats.analysis.measures import dependencies, missing_kernels, op_costs
+from stepstats.analysis.measures.step_times import MIN_QUEUED_NS
 from stepstats.errors import StepstatsError
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
@@ -19,7 +20,8 @@ NO_DATAFLOW = (
 
 class Node(TypedDict):
     id: int
-    step: int
+    # None for work from before the trace.
+    step: int | None
     node: str
     op: str
     kind: str
@@ -77,6 +79,7 @@ def path(trace: Trace, *, limit: int = 0) -> Path:
     ).select(list(Node.__annotations__))
     on_path = nodes[by_op["id"]]
     off_path = nodes.filter(~pl.col("id").is_in(by_op["id"].implode()), pl.col("kind") != "wait")
+    off_path = off_path.drop_nulls("step")
     if limit:
         on_path = on_path.top_k(min(limit, len(on_path)), by=["work_ns", "id"])
         off_path = off_path.top_k(min(limit, len(off_path)), by=["duration_ns", "id"])
@@ -114,11 +117,16 @@ def critical_pieces(graph: dependencies.Graph) -> pl.DataFrame:
     lag_ns = np.diff(graph.time_ns[moments], prepend=graph.behind_ns)
     ids = np.where(owner >= 0, owner, graph.op[moments])
     kind, is_gap = pl.col("kind"), pl.col("is_gap")
-    pieces = graph.ops.select("id", "kind", "phase", "gap_module")[ids].with_columns(
-        is_gap=owner < 0, lag_ns=lag_ns
+    pieces = graph.ops.select("id", "step", "kind", "phase", "gap_module")[ids].with_columns(
+        is_gap=owner < 0, lag_ns=lag_ns, is_handover=graph.is_handover[moments]
     )
+    # The one delay on a stream that is no hand-over is that before a device's first work.
+    is_queued = ~pl.col("is_handover") & (pl.col("lag_ns") > MIN_QUEUED_NS)
+    is_earlier = pl.col("step").is_null()
     part = (
-        pl.when(is_gap & is_device_work)
+        pl.when(is_earlier | is_gap & is_device_work & is_queued)
+        .then(pl.lit("queued behind earlier work"))
+        .when(is_gap & is_device_work)
         .then(pl.lit("launch and stream delays"))
         .when(is_gap)
         .then(pl.lit("between ops"))
@@ -132,7 +140,7 @@ def critical_pieces(graph: dependencies.Graph) -> pl.DataFrame:
         .then(pl.lit("accelerator work"))
         .otherwise(pl.lit("host work"))
     )
-    waits = is_gap | (kind == "sync") | (pl.col("phase") == "data").fill_null(False)
+    waits = is_gap | is_earlier | (kind == "sync") | (pl.col("phase") == "data").fill_null(False)
     return pieces.filter(kind != "wait").select(
         "id",
         "is_gap",
@@ -184,5 +192,5 @@ def _dataflow_ns(trace: Trace) -> int | None:
                 finish[consumer] = time
         if finish == before:
             break
-    chains = ops.select("step", finish_ns=pl.Series(finish)).group_by("step").max()
+    chains = ops.select("step", finish_ns=pl.Series(finish)).drop_nulls().group_by("step").max()
     return int(chains["finish_ns"].sum())

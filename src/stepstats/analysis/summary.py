@@ -113,7 +113,11 @@ def summary(trace: Trace) -> Summary:
         "peaks": [_peak(trace, peak, peak == scarcest) for peak in peaks.highest(step_peaks)],
         "out_of_memory": failures(trace),
         "findings": findings(whole, by_kind, step_peaks),
-        "warnings": [*trace.warnings, *missing, *unrecorded.warnings(trace, step_peaks)],
+        "warnings": [
+            *trace.warnings,
+            *(missing or whole.times.warnings),
+            *unrecorded.warnings(trace, step_peaks),
+        ],
     }
 
 

@@ -40,6 +40,7 @@ def show(screen: Screen, answer: Path) -> None:
         [
             [labels[n["op"]], n["module"], str(n["step"]), units.duration(n["work_ns"])]
             for n in longest
+            if n["step"] is not None
         ],
     )
     screen.table(

@@ -63,7 +63,9 @@ def per_op(trace: Trace) -> pl.DataFrame:
 
     `owner` is the op that launched the row's device work, and otherwise the row itself.
     """
-    ops = trace.ops
+    # Work from before the trace is no step's cost, so it counts for as little as a stream's wait.
+    is_earlier = pl.col("step").is_null()
+    ops = trace.ops.with_columns(kind=pl.when(is_earlier).then(pl.lit("wait")).otherwise("kind"))
     allocated = (
         trace.buffers.rows.drop_nulls(["op_id", "alloc_ns"])
         .group_by("op_id")

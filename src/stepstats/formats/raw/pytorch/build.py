@@ -10,6 +10,7 @@ from stepstats.capture.window import Step
 from stepstats.dialects.pytorch.devices import allocator_name
 from stepstats.dialects.tables import interpreted_trace
 from stepstats.errors import StepstatsError
+from stepstats.formats import streams
 from stepstats.formats.kineto.read import Export
 from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.pytorch import ops as pytorch_ops
@@ -63,7 +64,10 @@ class _Whole:
         events = _with_names(events, dict(self._stored["odd_names"]))
         self._compiled = compiled = Compiled(window, observed)
         events = self._placed_in_source(compiled.with_kernels(events))
-        self._ops = ops = compiled.placed(pytorch_ops.to_ops(events))
+        ops = pytorch_ops.to_ops(events)
+        # A device that is far behind can still be running what was launched before the window.
+        ops = ops.with_columns(ops["step"].set(streams.is_from_before(ops), _NO_STEP))
+        self._ops = ops = compiled.placed(ops)
         self._memory, self._failures = export.memory_events(ops)
         self._inputs = inputs = observed.inputs()
         self._allocations, self._allocators = buffers.to_tables(
