@@ -13,6 +13,7 @@ from stepstats.capture.tensorflow.function import FunctionWindow
 from stepstats.capture.tensorflow.observed import PROFILE_FILE
 from stepstats.capture.window import Call
 from stepstats.formats.raw.read import build
+from stepstats.formats.raw.tensorflow import caveats
 from stepstats.formats.xspace import planes
 from stepstats.messages._schema.xspace_pb2 import XSpace
 
@@ -136,6 +137,13 @@ def test_an_input_bound_xspace_gets_the_finding(tmp_path, pipeline, is_inside):
 def test_a_recorder_says_that_its_pauses_can_hide_a_wait(tmp_path):
     batches = iter(slow_batches().prefetch(1))
     step = tf.function(lambda: 2 * next(batches))
-    step()
     stepstats.Recorder(tmp_path).run(step)
     assert any("can hide a wait" in warning for warning in stepstats.load(tmp_path).warnings)
+
+
+@pytest.mark.parametrize(
+    ("ready", "warns"),
+    [([11, 10, 9, 8, 7], True), ([2, 1, 0, 0, 0], False), ([8, 7, 8, 8, 6], False), ([], False)],
+)
+def test_a_store_of_batches_that_is_still_running_down_is_pointed_out(ready, warns):
+    assert bool(caveats.of_prefetching([ready], is_paused=False)) == warns

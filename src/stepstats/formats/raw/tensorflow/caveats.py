@@ -73,7 +73,7 @@ def of_prefetching(ready: list[list[int]], is_paused: bool) -> list[str]:
             "a Recorder pauses after each step while tf.data loads ahead, which can hide a wait "
             "for input: `stepstats record` does not pause"
         ]
-    for counts in ready:
+    for counts in filter(None, ready):
         never_rose = counts == sorted(counts, reverse=True)
         if never_rose and counts[-1] > 0 and counts[0] - counts[-1] >= _LEAST_DRAINED:
             return [

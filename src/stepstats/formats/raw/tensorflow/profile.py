@@ -53,9 +53,9 @@ class Profile:
     def prefetched(self, steps: list[Step]) -> list[list[int]]:
         """For each of tf.data's prefetchers, how many elements it had ready at each request."""
         inside = pl.any_horizontal(_began_in(self._prefetched, step) for step in steps)
-        counts = (
-            self._prefetched.filter(inside).drop_nulls().group_by("id").agg("buffered_elements")
-        )
+        # An event has no count if the prefetcher was busy with its store at that moment.
+        ready = pl.col("buffered_elements").drop_nulls()
+        counts = self._prefetched.filter(inside).group_by("id").agg(ready)
         return counts["buffered_elements"].to_list()
 
     def work_end_ns(self, step: Step) -> int | None:
