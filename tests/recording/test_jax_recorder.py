@@ -23,6 +23,7 @@ from stepstats.capture.jax.observed import Planned, ProgramFacts
 from stepstats.capture.window import Call
 from stepstats.dialects.xla import flops as formulas
 from stepstats.dialects.xla.hlo import Module
+from stepstats.dialects.xla.scopes import jax_module
 from stepstats.errors import RecordingWarning
 from stepstats.formats.raw.jax import runs
 from stepstats.formats.raw.jax.program import Program
@@ -315,6 +316,12 @@ def test_scopes_under_a_checkpoint_and_an_unnamed_update(tmp_path):
     _, trace, _ = record(tmp_path, jax.jit(step), *[jnp.ones((64, 64))] * 2)
     assert set(trace.ops.drop_nulls("flops")["module"]) == {"net/body"}
     assert trace.ops.filter(op="sort")["phase"].to_list() == ["optimizer"]
+
+
+def test_random_numbers_belong_to_the_scope_that_draws_them():
+    inside = "jit(_threefry_split)/step/xor"
+    assert jax_module(f"jit(step)/{inside}") is None
+    assert jax_module(f"jit(step)/jvp(dropout)/{inside}") == "dropout"
 
 
 def test_raw_files_hold_no_values_and_several_steps_share_a_window(tmp_path):

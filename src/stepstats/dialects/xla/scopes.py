@@ -20,7 +20,9 @@ _EQUINOX_CLASS = re.compile(r"/eqx\.nn\.\w+")
 
 def jax_module(op_name: str) -> str | None:
     """'layer2/mlp' for 'jit(step)/transpose(jvp(layer2))/mlp/dot_general'."""
-    path = re.sub(r"p?jit\([^()]*\)", "", op_name.split(";")[0].rpartition("/")[0])
+    # Inside its random number generator, JAX repeats the name of the outermost function.
+    path = re.sub(r"jit\(_?threefry.*", "", op_name.split(";")[0].rpartition("/")[0])
+    path = re.sub(r"p?jit\([^()]*\)", "", path)
     # The backward pass of a checkpoint repeats its scopes.
     path = re.sub(r"transpose\(.*/(?=jvp\()", "", path)
     path = _JAX_ADDED.sub("", re.sub(r"\w+\(|\)", "", path))
