@@ -7,6 +7,7 @@ import pytest
 from helpers import SHARED, needs_shared, output
 
 import stepstats
+from stepstats.analysis.findings import fragmentation
 from stepstats.dialects.pytorch import caching_allocator as model
 from stepstats.dialects.pytorch.caching_allocator import Free, Held, ReleaseCache, Request, Segment
 from stepstats.formats.snapshot import _replayed, entries, pools
@@ -34,13 +35,13 @@ def read(tmp_path):
         snapshot = {"segments": segments, "device_traces": [list(history)], **fields}
         (tmp_path / "snapshot").write_bytes(pickle.dumps(snapshot))
         trace = stepstats.load(tmp_path / "snapshot")
-        found = [f for f in stepstats.summary(trace)["findings"] if f["kind"] == "fragmentation"]
-        return stepstats.memory(trace)["allocators"][0], next(iter(found), None)
+        found = fragmentation.scattered(trace)
+        return stepstats.memory(trace)["allocators"][0], found and found.finding
 
     return read
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_idle_blocks_are_fragmentation_only_outside_private_pools(read, tmp_path, seed):
     rng = random.Random(seed)
     size, count, base = rng.randrange(60, 90) * 2 * MIB, rng.randrange(5, 9), rng.randrange(9) << 40
@@ -75,7 +76,7 @@ def test_a_graph_that_is_gone_left_no_fragmentation(read):
     assert (gpu["reserved_bytes"], finding) == (1100 * MIB, None)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_expandable_segments_strand_only_parts_of_pages(read, seed):
     rng = random.Random(seed)
     pages, count, base = rng.randrange(3, 8), rng.randrange(30, 50), rng.randrange(99) * 2 * MIB

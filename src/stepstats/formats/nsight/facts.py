@@ -29,7 +29,9 @@ class Facts:
         seen = database.select(
             "TARGET_INFO_CUDA_DEVICE", dict.fromkeys(["pid", "cudaId", "gpuId"], Int)
         )
-        self._gpu_ids = {(pid, f"GPU:{own}"): gpu for pid, own, gpu in seen.drop_nulls().rows()}
+        self._gpu_ids: dict[tuple[int, str], int] = {
+            (pid, f"GPU:{own}"): gpu for pid, own, gpu in seen.drop_nulls().rows()
+        }
         self._autograd_threads = (
             database.select("ThreadNames", {"nameId": Int, "globalTid": Int})
             .filter(nvtx.is_autograd_thread(strings.at("nameId")))
