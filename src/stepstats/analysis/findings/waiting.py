@@ -139,14 +139,13 @@ def after_syncs(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | 
 
 
 def _of_pacing_rank(trace: Trace, gaps: pl.DataFrame) -> pl.DataFrame:
-    """Ranks that share collectives go at the pace of the one whose device is idle most.
+    """Ranks that share collectives go at the pace of the one that spends least time in them.
 
     The others wait for it inside those, so feeding their devices sooner would gain nothing.
     """
-    if gaps["rank"].n_unique() < 2 or not (trace.ops["kind"] == "collective").any():
-        return gaps
-    sums = gaps.group_by(DEVICE_KEY).agg(pl.col("idle_ns").sum())
-    return gaps.filter(rank=sums.sort(-pl.col("idle_ns"), "rank")["rank"][0])
+    collectives = trace.ops.select("rank", "step", "kind", "duration_ns").filter(kind="collective")
+    sums = collectives.drop_nulls("step").group_by("rank").agg(pl.col("duration_ns").sum())
+    return gaps.filter(rank=sums.sort("duration_ns", "rank")["rank"][0]) if len(sums) > 1 else gaps
 
 
 def _when(trace: Trace, waits: pl.DataFrame, rank: int) -> str:

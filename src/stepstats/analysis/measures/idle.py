@@ -71,7 +71,10 @@ def idle_gaps(trace: Trace, observed: pl.DataFrame) -> pl.DataFrame:
     )
     # Only loading within the observed time counts, and what two covers share is their sum less
     # their union.
-    loading_ns = (observed_ns + loading_ns - either_ns) * ~idle["was_queued"]
+    loading_ns = observed_ns + loading_ns - either_ns
+    # The brief gaps between queued kernels count as loading, as they do in PyTorch's own tools.
+    is_held_up = pl.col("was_queued") & (intervals.length_ns > MAX_LAUNCH_DELAY_NS)
+    loading_ns *= ~idle.select(is_held_up).to_series()
     return pl.concat(
         [
             idle.with_columns(cause=pl.lit("data_loader"), idle_ns=loading_ns),
