@@ -53,17 +53,17 @@ def test_loading_after_a_steps_last_op_does_not_make_the_step_a_gap():
 
 
 @pytest.mark.parametrize(
-    ("module", "every", "outermost", "inner"),
+    ("module", "every", "outermost"),
     [
-        ("blocks.3.mlp.0", "blocks.*.mlp.*", "blocks.*.mlp.0", "blocks.*.mlp.0"),
-        ("layer_12/dense_1", "layer_*/dense_*", "layer_*/dense_1", "layer_*/dense_1"),
-        ("0.1.2.fc", "*.*.*.fc", "*.1.2.fc", "0.*.*.fc"),
-        ("layer1.conv2d.fc1", *["layer1.conv2d.fc1"] * 3),
+        ("blocks.3.mlp.0", "blocks.*.mlp.*", "blocks.*.mlp.0"),
+        ("layer_12/dense_1", "layer_*/dense_*", "layer_*/dense_1"),
+        ("0.1.2.fc", "*.*.*.fc", "*.1.2.fc"),
+        ("layer1.conv2d.fc1", *["layer1.conv2d.fc1"] * 2),
     ],
 )
-def test_starring(module, every, outermost, inner):
+def test_starring(module, every, outermost):
     assert repeats.patterns(pl.Series([module, None, module])).to_list() == [every, None, every]
-    assert (repeats.outermost_starred(module), repeats.inner_starred(module)) == (outermost, inner)
+    assert repeats.outermost_starred(module) == outermost
 
 
 def test_names_sort_by_their_numbers():
@@ -77,5 +77,6 @@ def test_a_steps_kind_is_not_taken_for_an_ops():
     kinded = changed(plain, steps=plain.steps.with_columns(kind=pl.lit("train")))
     for key in ("step_ns", "wall_ns", "devices", "findings"):
         assert stepstats.summary(kinded)[key] == stepstats.summary(plain)[key]
-    for ask in (stepstats.path, stepstats.ranks, lambda trace: stepstats.diff(trace, trace)):
+    for ask in (stepstats.path, lambda trace: stepstats.diff(trace, trace)):
         assert ask(kinded) == ask(plain)
+    assert stepstats.ranks(kinded) == stepstats.ranks(plain) | {"kind": "train"}

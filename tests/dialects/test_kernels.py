@@ -8,11 +8,29 @@ from helpers import FIXTURES, SHARED, needs_shared
 
 import stepstats
 from stepstats.dialects import collectives
+from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.dialects.ops import family_of
 from stepstats.messages import RunMetadata
 from stepstats.messages._schema.xspace_pb2 import XSpace
+from stepstats.trace.schema import is_kernel
 
 NATIVE = "void at::native::"
+ALL_REDUCES = [
+    "void vllm::cross_device_reduce_2stage<__half, 8>(vllm::RankData*)",
+    "_ZN5aiter26cross_device_reduce_1stageIDF16bLi8EEEvPNS_8RankDataE",
+    "void quickreduce::allreduce_prototype_twoshot<AllReduceTwoshot<__half>, __half>(__half*)",
+    "void flashinfer::trtllm_allreduce_fusion::allreduce_fusion_kernel_oneshot_lamport<1>()",
+    "void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>(int)",
+    "twoShotAllReduceKernel",
+]
+EXPERT_EXCHANGES = [
+    "void deep_ep::intranode::notify_dispatch<8>(int const*)",
+    "void deep_ep::internode_ll::combine<false, 7168>(void*)",
+    "void dpsk::ep::internode::dispatch_ll<true, 3, 10, 7168>(void*)",
+    "EpDispatchIntraNodeKernel_bf16",
+    "void tensorrt_llm::kernels::moe_comm::moeA2ACombineKernel<float, 8>(int)",
+    "void (anonymous namespace)::dispatchKernel<10u, true, true>(int*)",
+]
 # As each library spells its kernels, with long lists of arguments cut short.
 CLASSES = {
     "matrix product": [
@@ -29,6 +47,7 @@ CLASSES = {
         "fmha_cutlassF_f32_aligned_64x64_rf_sm80(AttentionKernel<float>::Params)",
         "cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16_knob_7",
         "triton_tem_fused_flex_attention_0",
+        "void flash::flash_fwd_mla_combine_kernel<cutlass::bfloat16_t, 512>(Params)",
     ],
     "convolution": [
         "sm90_xmma_dgrad_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc",
@@ -47,6 +66,7 @@ CLASSES = {
         NATIVE + "vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>(int)",
         "triton_poi_fused_convolution_relu_0",
         "loop_add_fusion",
+        "triton_poi_fused_add_all_reduce_3",
         "SigmoidGrad",
     ],
     "reduction": [
@@ -62,8 +82,10 @@ CLASSES = {
     "communication": [
         "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
         "void rccl_main_kernel<1, 2>(ncclDevComm*)",
+        *ALL_REDUCES,
+        *EXPERT_EXCHANGES,
     ],
-    "other": ["my_own_kernel"],
+    "other": ["my_own_kernel", "void deep_ep::layout::get_dispatch_layout<256, 4, 8>(long)"],
 }
 
 
@@ -144,6 +166,8 @@ def test_one_line_teaches_every_reader_a_collective_kernel(tmp_path, monkeypatch
         ("CollectiveBcastSend", "broadcast"),
         ("collective-permute-start", "permute"),
         ("all-to-all", "all_to_all"),
+        *((name, "all_reduce") for name in ALL_REDUCES),
+        *((name, "all_to_all") for name in EXPERT_EXCHANGES),
     ],
 )
 def test_a_kernel_s_name_gives_its_call_only_where_it_is_certain(tmp_path, name, call):
@@ -158,10 +182,41 @@ def test_only_an_accelerator_s_work_has_a_class():
     assert set(ops.filter(kind="copy")["kernel_class"]) == {"copy"}
 
 
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        (
+            "void cutlass::Kernel<cutlass_s1688dgrad_tf32>(cutlass_s1688dgrad_tf32::Params)",
+            "Kernel<cutlass_s1688dgrad_tf32>",
+        ),
+        ("_ZN7ck_tile6kentryILi1ENS_12Rmsnorm2dFwdINS_8EpilogueEEEEEvv", "kentry<Rmsnorm2dFwd>"),
+    ],
+)
+def test_a_library_s_one_launcher_is_named_by_what_it_runs(name, short):
+    assert short_kernel_name(name) == short
+
+
 @needs_shared
 @pytest.mark.parametrize(
-    "name", ["tracelens-h100-bert-small", "tracelens-vllm-decode-graph", "hta-rocm-mi250"]
+    "name",
+    [
+        "traces/kineto/tracelens-h100-bert-small.pt.trace.json.gz",
+        "traces/kineto/tracelens-vllm-decode-graph.pt.trace.json.gz",
+        "traces/kineto/hta-rocm-mi250.pt.trace.json.gz",
+        "gpu_traces/real/vit-h100.json.gz",
+        "gpu_traces/real/vllm-piecewise.json.gz",
+        *(
+            pytest.param(f"gpu_traces/real/{name}", marks=pytest.mark.slow)
+            for name in (
+                "resnet-ddp-mi300.json.gz",
+                "resnet-unmarked.json.gz",
+                "dlrm-8-ranks.tar.gz",
+            )
+        ),
+    ],
 )
 def test_nearly_all_kernel_time_of_real_traces_has_a_class(name):
-    ops = stepstats.load(SHARED / "kineto" / f"{name}.pt.trace.json.gz").ops.filter(kind="kernel")
+    if not (SHARED.parent / name).exists():
+        pytest.skip(f"../shared/{name} is absent")
+    ops = stepstats.load(SHARED.parent / name).ops.filter(is_kernel)
     assert ops.filter(kernel_class="other")["duration_ns"].sum() < 0.05 * ops["duration_ns"].sum()

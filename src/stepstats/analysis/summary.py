@@ -10,6 +10,7 @@ from stepstats.analysis.findings import findings
 from stepstats.analysis.findings.finding import Finding
 from stepstats.analysis.generation import Generation, generation
 from stepstats.analysis.measures import (
+    communication,
     devices,
     kinds,
     missing_kernels,
@@ -61,6 +62,9 @@ class Times(TypedDict):
     phases: list[Cost]
     modules: list[Cost]
     top_ops: list[Cost]
+    # By class of kernel. Empty where the time is the host's.
+    classes: list[Cost]
+    communication: communication.Communication | None
 
 
 class Summary(Times):
@@ -126,33 +130,24 @@ def _times(timed: Timed) -> Times:
     work = op_costs.work_ns(trace)
     named = ops["module"].is_not_null().any()
 
-    def ranked(names: pl.Series, merge_repeats: bool = False) -> list[Cost]:
+    def ranked(names: pl.Series, limit: int | None = MODULE_ROWS) -> list[Cost]:
         rows = op_costs.by_name(costs, names).select(
             "name", "forward_ns", "backward_ns", time_ns=work
         )
-        rows = (_with_repeats_merged(rows) if merge_repeats else rows).filter(pl.col("time_ns") > 0)
+        rows = rows.filter(pl.col("time_ns") > 0)
         rows = rows.select(list(Cost.__annotations__)).sort(-pl.col("time_ns"), "name")
-        return cast(list[Cost], rows.head(MODULE_ROWS).to_dicts())
+        return cast(list[Cost], rows[:limit].to_dicts())
 
     return {
         "steps": trace.steps["step"].n_unique(),
         "devices": devices.devices(trace, timed.times.observed, timed.gaps),
         "time_ns": costs.select(work.sum()).item(),
         "phases": ranked(ops["phase"].fill_null("other")),
-        "modules": ranked(op_costs.module_names(ops), merge_repeats=True) if named else [],
+        "modules": ranked(repeats.folded(op_costs.module_names(ops), ops)) if named else [],
         "top_ops": ranked(ops["op"].gather(costs["owner"])),
+        "classes": ranked(ops["kernel_class"], None) if op_costs.on_accelerator(trace) else [],
+        "communication": communication.totals(trace),
     }
-
-
-def _with_repeats_merged(rows: pl.DataFrame) -> pl.DataFrame:
-    """Make one row of `blocks.0.mlp` and `blocks.1.mlp`, named `blocks.*.mlp`."""
-    name = pl.col("name")
-    pattern = repeats.patterns(rows["name"], repeats.inner_starred)
-    return (
-        rows.group_by(pattern=pattern)
-        .agg(pl.exclude("name").sum(), name.first(), members=pl.len())
-        .with_columns(name=pl.when(pl.col("members") > 1).then("pattern").otherwise(name))
-    )
 
 
 def _peak(trace: Trace, peak: peaks.Peak, is_scarcest: bool) -> Peak:

@@ -1,4 +1,4 @@
-"""Which ops, modules, phases, lines or kernels took the time."""
+"""Which ops, modules, phases, lines, kernels or classes of kernel took the time."""
 
 from typing import TypedDict, cast
 
@@ -11,14 +11,18 @@ from stepstats.trace.model import Trace
 from stepstats.trace.schema import is_device_work, is_host
 from stepstats.trace.scopes import LAST_SEGMENT
 
-GROUPINGS = ("op", "node", "module", "phase", "line", "kernel")
+GROUPINGS = ("op", "node", "module", "phase", "line", "kernel", "class")
+# The groupings of an accelerator's work alone, and the column that each goes by.
+_OF_KERNELS = {"kernel": "op", "class": "kernel_class"}
 
+_NO_KERNELS = "the trace has no accelerator kernels; record on an accelerator, or use --by op"
 NOT_RECORDED = {
     "module": "the trace names no modules; `stepstats record` does, as does PyTorch's profiler "
     "with with_stack=True, and TensorFlow and JAX have name scopes",
     "line": "the trace has no source lines; `stepstats record` keeps them, as does PyTorch's "
     "profiler with with_stack=True",
-    "kernel": "the trace has no accelerator kernels; record on an accelerator, or use --by op",
+    "kernel": _NO_KERNELS,
+    "class": _NO_KERNELS,
 }
 
 
@@ -61,7 +65,7 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
     if missing:
         # The time that it takes to launch a kernel gives no rate.
         costs = costs.with_columns(flops_ns=pl.lit(None, pl.Int64))
-    if by == "kernel" and not op_costs.on_accelerator(trace):
+    if by in _OF_KERNELS and not op_costs.on_accelerator(trace):
         costs = costs.with_columns(device_ns=pl.when(is_device_work).then("duration_ns"))
     rows = grouped(trace, costs, by)
     total = _finished(
@@ -70,7 +74,7 @@ def top(trace: Trace, by: str = "op", *, limit: int = 0) -> Top:
     timed_ns = costs.select(op_costs.work_ns(trace).sum()).item()
     covered_ns = costs["flops_ns"].sum()
     unrecorded = (
-        rows.is_empty() and not missing if by == "kernel" else trace.ops[by].is_null().all()
+        rows.is_empty() and not missing if by in _OF_KERNELS else trace.ops[by].is_null().all()
     )
     shown = rows.head(min(limit, len(rows))) if limit else rows
     return {
@@ -107,8 +111,8 @@ def _without_ops(trace: Trace, by: str) -> Top:
 def grouped(trace: Trace, costs: pl.DataFrame, by: str) -> pl.DataFrame:
     """The rows of `top`, worst first."""
     ops = trace.ops
-    if by == "kernel":
-        kernels = costs.with_columns(name=ops["op"], count=True).filter(is_device_work)
+    if by in _OF_KERNELS:
+        kernels = costs.with_columns(name=ops[_OF_KERNELS[by]], count=True).filter(is_device_work)
         rows = (
             kernels.group_by("name")
             .agg(op_costs.sums())

@@ -29,7 +29,7 @@ def summary(
 
 def top(
     trace: TracePath,
-    by: Annotated[str, typer.Option(help="op, node, module, phase, line or kernel.")] = "op",
+    by: Annotated[str, typer.Option(help="op, node, module, phase, line, kernel or class.")] = "op",
     limit: Limit = None,
     step: Step = None,
     rank: Rank = None,

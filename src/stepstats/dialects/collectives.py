@@ -7,11 +7,22 @@ import polars as pl
 from stepstats.trace import dtypes, intervals
 from stepstats.trace.schema import Int, Text, conform, is_on_accelerator
 
+# The start of a C++ kernel's name, up to any point before its template's arguments.
+_SCOPES = r"^(void )?(\(anonymous namespace\)::|\w+::)*"
+_CALL_WORDS = "(all_?(reduce|gather|to_?all)|all2all|reduce_?scatter)"
 # An accelerator's kernel is a collective if its name matches one of these. Add a line for another.
 KERNELS = [
     r"(?i:^(void )?[nrm]s?ccl)",  # NCCL, RCCL and MSCCL
     r"^Collective",  # TensorFlow names a kernel after its op
     r"^(all-|collective-|reduce-scatter|ragged-all-to-all)",  # XLA's opcodes
+    # The custom collectives of vLLM, SGLang, AITER, TensorRT-LLM, FlashInfer and PyTorch. An op or
+    # a Triton fusion can have such a word in its name too, but does not look like a C++ function.
+    rf"(?i:{_SCOPES}\w*{_CALL_WORDS}\w*(kernel|[<(])|^(void |_Z)[\w:]*{_CALL_WORDS})",
+    rf"(?i:{_SCOPES}\w*(cross_device_reduce|(one|two)_?shot_?all_?reduce|userbuffers_|nvshmem))",
+    # Tokens on their way to experts and back: DeepEP, MoRI, TensorRT-LLM and pplx-kernels.
+    r"(deep_ep|dpsk::ep)::(\w+::)*(dispatch|combine|notify|cached_notify|barrier)",
+    rf"{_SCOPES}((cached_)?notify_(dispatch|combine)|(dispatch|combine)Kernel\b)",
+    r"^[^<(]*(Ep|moeA2A)(Dispatch|Combine)\w*Kernel",
 ]
 # PyTorch's ops and ranges around a collective. They say which call a kernel serves.
 _BACKEND_RANGES = "^(gloo|nccl):"
@@ -19,9 +30,9 @@ _CALLERS = f"{_BACKEND_RANGES}|^c10d::"
 # The first that matches a name, in lower case and without punctuation, gives the call.
 _CALLS = {
     "reduce_scatter": "reducescatter",
-    "all_reduce": "allreduce|^collectivereduce",
+    "all_reduce": "allreduce|^collectivereduce|crossdevicereduce",
     "all_gather": "allgather|^collectivegather",
-    "all_to_all": "alltoall",
+    "all_to_all": "all(to)?all|dispatch|combine",
     "broadcast": "broadcast|bcast",
     "barrier": "barrier",
     "permute": "collectivepermute",
@@ -66,7 +77,8 @@ def is_caller(op: pl.Expr) -> pl.Expr:
 def call_of(name: pl.Expr) -> pl.Expr:
     """Our word for the call that an op, a kernel or a profiler names. Null if it names none."""
     # A kernel's parameters, such as "ncclDevComm*", say nothing of the call.
-    letters = name.str.replace(r"[(<].*", "").str.to_lowercase().str.replace_all("[^a-z]", "")
+    base = name.str.replace_all("(anonymous namespace)", "", literal=True).str.replace("[(<].*", "")
+    letters = base.str.to_lowercase().str.replace_all("[^a-z]", "")
     found = pl.lit(None, Text)
     for call, pattern in reversed(_CALLS.items()):
         found = pl.when(letters.str.contains(pattern)).then(pl.lit(call, Text)).otherwise(found)
@@ -113,12 +125,15 @@ def to_table(ops: pl.DataFrame, inputs: pl.DataFrame, stated: pl.DataFrame) -> p
         ops.select(shown_call=pl.when(_op.str.contains(_CALLERS)).then(call_of(_op)))
     )
     inherited = [intervals.inherit(parent, column) for column in shown]
+    # A file that states a kernel's group would also state an all-to-all.
+    is_batch = pl.col("group").is_not_null() & _op.str.contains("SendRecv")
+    batch = pl.when(is_batch).then(pl.lit("send_recv"))
     return (
         ops.hstack([*facts.drop("op_id"), *inherited])
         .filter(_carries_one())
         .with_columns(
             op_id="id",
-            call=pl.coalesce("call", "shown_call", call_of(_op)),
+            call=pl.coalesce("call", "shown_call", call_of(_op), batch),
             elements=pl.coalesce("elements", "shown_elements"),
             bytes=pl.coalesce("bytes", "shown_bytes"),
         )

@@ -4,6 +4,7 @@ from rich.text import Text
 
 from stepstats.analysis.findings.finding import Finding
 from stepstats.analysis.generation import Generation
+from stepstats.analysis.measures.communication import Communication
 from stepstats.analysis.measures.devices import Device
 from stepstats.analysis.measures.step_times import StepKind
 from stepstats.analysis.summary import Cost, Summary
@@ -15,6 +16,7 @@ from stepstats.views.text import Screen, bar
 
 MAX_DEVICE_ROWS = 8
 MIN_MODULE_ROWS = 4
+MIN_CLASS_SHARE = 0.01
 # Findings take their room from the tables.
 ROWS_BESIDE_FINDINGS = 5
 
@@ -88,6 +90,15 @@ def _time(screen: Screen, answer: Summary, step_ns: int) -> None:
     if phases:
         label = "Accelerator time" if answer["time_on"] == "accelerator" else "Op time"
         screen.say(f"{label}: {', '.join(phases)}.")
+    classes = [
+        f"{cost['name']} {units.share(cost['time_ns'], whole_ns)}"
+        for cost in times["classes"]
+        if cost["time_ns"] >= whole_ns * MIN_CLASS_SHARE
+    ]
+    if classes:
+        screen.say(f"Kernels: {', '.join(classes)}.")
+    if times["communication"]:
+        _communication(screen, times["communication"], steps)
 
     def row(cost: Cost) -> list[str | None]:
         parts_ns = (cost["forward_ns"], cost["backward_ns"], cost["time_ns"])
@@ -107,6 +118,15 @@ def _time(screen: Screen, answer: Summary, step_ns: int) -> None:
 def _steps_of_kind(kind: StepKind) -> str:
     steps = units.count(kind["count"], f"{kind['kind']} step")
     return f"{steps} of {units.duration(kind['step_ns'])}"
+
+
+def _communication(screen: Screen, answer: Communication, steps: int) -> None:
+    exposed, overlapped = (
+        units.duration(ns / steps / answer["devices"])
+        for ns in (answer["exposed_ns"], answer["overlapped_ns"])
+    )
+    each = " and device" if answer["devices"] > 1 else ""
+    screen.say(f"Communication per step{each}: {exposed} exposed, {overlapped} beside compute.")
 
 
 def _generation(screen: Screen, answer: Generation) -> None:

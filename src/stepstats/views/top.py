@@ -28,13 +28,15 @@ def show(screen: Screen, answer: Top) -> None:
     whole_ns = total["device_ns" if on_device else "self_ns"] or 0
     rows = []
     for name, row in named:
+        # A kernel with a row of its own has no time on the host.
+        self_ns = None if row["device_ns"] and not row["self_ns"] else row["self_ns"]
         cost_ns = row["device_ns" if on_device else "total_ns" if is_tree else "self_ns"] or 0
         rows.append(
             [
                 name,
                 units.share(cost_ns, whole_ns),
                 _known(units.duration, row["device_ns"]),
-                None if is_tree else _known(units.duration, row["self_ns"]),
+                None if is_tree else _known(units.duration, self_ns),
                 _known(units.duration, row["total_ns"]) if is_tree or not on_device else None,
                 _known(units.duration, row["forward_ns"] or None) if is_tree else None,
                 _known(units.duration, row["backward_ns"] or None) if is_tree else None,

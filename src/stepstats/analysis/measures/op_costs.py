@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.dialects.gpu import driver
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import end_ns, is_device_work, is_host, is_kernel
@@ -31,9 +32,17 @@ def work_ns(trace: Trace) -> pl.Expr:
 
 
 def owners(ops: pl.DataFrame) -> pl.Series:
-    """For device work the op that launched it, and for any other row its own id."""
-    launcher = intervals.nearest(ops["parent"], ops["kind"].is_in(["op", "range"]))
-    return ops.select(pl.when(is_device_work).then(launcher).fill_null(pl.col("id"))).to_series()
+    """For device work the op that launched it, and for any other row its own id.
+
+    An annotation or a replayed graph can hold any work, so the kernels in it stand for themselves.
+    """
+    kind = pl.col("kind")
+    names_work = (kind == "op") | (kind == "range") & pl.col("phase").eq_missing("communication")
+    replays = (kind == "launch") & driver.launches_graph(pl.col("op"))
+    marks = ops.select(stops=kind.is_in(["op", "range"]) | replays, names_work=names_work)
+    launcher = intervals.nearest(ops["parent"], marks["stops"])
+    has_owner = is_device_work & marks["names_work"].gather(launcher)
+    return ops.select(pl.when(has_owner).then(launcher).fill_null(pl.col("id"))).to_series()
 
 
 def _host_ns(trace: Trace) -> pl.Series:

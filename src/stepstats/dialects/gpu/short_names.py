@@ -9,6 +9,9 @@ _TELLING = re.compile(r"\w*(?:Functor|Ops?\b|[kK]ernel|_impl|[gG]emm|Epilogue)\w
 _GENERIC = re.compile(
     r"gpu_kernel_impl\w*|[AB]?(Unary|Binary)Functor|\w*ReduceOp|TensorListMetadata"
 )
+# CUTLASS and CK start every kernel through one function, whose first argument is the real one.
+_LAUNCHER = re.compile(r"Kernel\d?|device_kernel|kentry")
+_ARGUMENT = re.compile(r"[A-Z]\w+|cutlass_\w+")
 
 
 def short_kernel_name(name: str) -> str:
@@ -25,6 +28,8 @@ def short_kernel_name(name: str) -> str:
     telling = [word for word in _TELLING.findall(rest) if not _GENERIC.fullmatch(word)]
     if not base:
         return name
+    if _LAUNCHER.fullmatch(base) and not telling:
+        telling = _ARGUMENT.findall(rest)
     return f"{base}<{telling[0]}>" if telling and rest.startswith("<") else base
 
 
@@ -35,6 +40,10 @@ def _from_mangled(name: str) -> str:
         offset = length.end() + int(length[0])
         words.append(name[length.end() : offset])
     telling = [word for word in words if _TELLING.fullmatch(word)]
+    for at, word in enumerate(words):
+        if _LAUNCHER.fullmatch(word):
+            telling = [word, *filter(_ARGUMENT.fullmatch, words[at + 1 :])]
+            break
     if not telling:
         return name
     return f"{telling[0]}<{telling[1]}>" if telling[1:] else telling[0]

@@ -1,0 +1,63 @@
+"""How much communication ran beside compute, and how much was exposed, with none to hide it."""
+
+from typing import TypedDict
+
+import polars as pl
+
+from stepstats.trace import intervals
+from stepstats.trace.intervals import length_ns
+from stepstats.trace.model import Trace
+from stepstats.trace.schema import STEP_KEY, end_ns, is_device_work
+
+_kind = pl.col("kind")
+communicates = _kind.is_in(["collective", "transfer"])
+
+
+class Communication(TypedDict):
+    """Sums over steps and over the `devices` that communicated."""
+
+    devices: int
+    time_ns: int
+    exposed_ns: int
+    overlapped_ns: int
+
+
+def totals(trace: Trace) -> Communication | None:
+    spans = trace.ops.filter(communicates).drop_nulls("step").with_columns(end_ns)
+    if spans.is_empty():
+        return None
+    # A rank's collectives on the host count as those of its accelerator, if that has any.
+    on_device = pl.when(is_device_work).then("device")
+    spans = spans.with_columns(device=on_device.fill_null(on_device.min().over("rank")))
+    spans = intervals.merged(spans, ["rank", "device"])
+    time_ns = spans.select(length_ns.sum()).item()
+    overlapped_ns = int(overlapped(spans, compute_spans(trace.ops)).sum())
+    return {
+        "devices": max(spans.select("rank", "device").n_unique(), 1),
+        "time_ns": time_ns,
+        "exposed_ns": time_ns - overlapped_ns,
+        "overlapped_ns": overlapped_ns,
+    }
+
+
+def compute_spans(ops: pl.DataFrame) -> pl.DataFrame:
+    """Kernels, or in a step that has no accelerator, the host's ops that do not communicate."""
+    is_communication = pl.col("phase").eq_missing("communication")
+    # An op with a collective inside may only be waiting. The other ops inside it still count.
+    around = pl.repeat(False, len(ops), eager=True)
+    level = ops.select(is_communication | communicates).to_series().arg_true()
+    while len(level := ops["parent"].gather(level).drop_nulls().unique()):
+        around = around.scatter(level, True)
+    on_host = (_kind == "op") & ~is_communication & ~pl.lit(around)
+    computes = (
+        pl.when(is_device_work.any().over(STEP_KEY)).then(_kind == "kernel").otherwise(on_host)
+    )
+    spans = ops.select(*STEP_KEY, "device", "start_ns", end_ns)
+    return spans.filter(ops.select(computes).to_series())
+
+
+def overlapped(spans: pl.DataFrame, compute: pl.DataFrame) -> pl.Series:
+    """How much of each span ran beside `compute`: its own device's, or for the host's, any."""
+    on_device = intervals.overlap_ns(spans, compute, ["rank", "device"])
+    on_rank = intervals.overlap_ns(spans, compute, ["rank"])
+    return on_device.zip_with(spans["kind"] == "collective", on_rank)
