@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import stepstats
-from stepstats.cli.common import AsJson, Step, deliver
+from stepstats.cli.common import AsJson, Kind, Step, deliver
 
 
 def ranks(
@@ -19,10 +19,11 @@ def ranks(
         typer.Option(metavar="ADDRESS", help="Read the files on this Dask cluster."),
     ] = None,
     step: Step = None,
+    kind: Kind = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a job's ranks, and name the straggler that the others wait for."""
     if scheduler is not None:
         # Dask logs tracebacks for the failures that reach the user as one line.
         logging.getLogger("distributed.client").disabled = True
-    deliver(stepstats.ranks(folder, scheduler=scheduler, step=step), "ranks", as_json)
+    deliver(stepstats.ranks(folder, scheduler=scheduler, step=step, kind=kind), "ranks", as_json)

@@ -36,9 +36,11 @@ def ranks(
     *,
     scheduler: str | None = None,
     step: int | None = None,
+    kind: str | None = None,
 ) -> Ranks:
     """Each rank's time and memory, the stragglers that the others wait for, and what they did.
 
+    Only steps of one `kind` are compared, by default the kind that takes most of the time.
     Files are read in local processes, or by the workers of the Dask `scheduler` at an address.
     """
     if isinstance(path_or_trace, str | os.PathLike):
@@ -54,7 +56,7 @@ def ranks(
         raise StepstatsError(
             f"there is no step {step}: the steps run from {steps.min()!s} to {steps.max()!s}"
         )
-    return compare(job, warnings, step)
+    return compare(job, warnings, step, kind)
 
 
 def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:

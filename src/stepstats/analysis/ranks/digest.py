@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from stepstats.analysis.measures import gaps, missing_kernels, peaks
+from stepstats.analysis.measures import communication, gaps, missing_kernels, peaks
+from stepstats.analysis.measures.communication import communicates
 from stepstats.analysis.measures.step_times import StepTimes
 from stepstats.trace import intervals
 from stepstats.trace.intervals import length_ns
@@ -22,25 +23,36 @@ from stepstats.trace.schema import (
 # An activity that takes less of its step than this cannot explain a straggler.
 MIN_ACTIVITY_SHARE = 0.001
 
-_kind, _op = pl.col("kind"), pl.col("op")
-_communicates = _kind.is_in(["collective", "transfer"])
+_kind, _op, _hidden_ns = pl.col("kind"), pl.col("op"), pl.col("hidden_ns")
+# The calls that pass work along a pipeline. Every rank takes part in a `permute` alike.
+_EXCHANGES = [call for call in POINT_TO_POINT_CALLS if call != "permute"]
 
 
 class Digest(NamedTuple):
     """Each table starts with `rank` and `step`. Times are on that rank's own clock."""
 
-    # The trace's steps, with compute_ns, communication_ns, overlap_ns, the peak_ columns and the
+    # The trace's steps, with the columns of `_with_times`, the peak_ columns, world_size and the
     # columns of `missing_kernels.signs`.
     steps: pl.DataFrame
-    # channel, turn, start_ns, duration_ns. A channel's collectives run in one order on all ranks.
+    # team, channel, turn, sequence, start_ns, duration_ns. `team` is a key for the process group,
+    # if the file states it. A channel's collectives run in one order on all ranks of a group.
     collectives: pl.DataFrame
+    # Sends and receives in the order of their calls: team, call, peer, duration_ns, exposed_ns.
+    exchanges: pl.DataFrame
+    # team, name, ranks. Each group is here once, with the step in which it is first used.
+    groups: pl.DataFrame
     # on (host or accelerator), by (phase, module, op or gap), name, time_ns.
     activities: pl.DataFrame
 
 
 def digest(trace: Trace) -> Digest:
     spans = trace.ops.select(*STEP_KEY, "id", "kind", "phase", "start_ns", end_ns)
-    steps = _with_times(trace, spans).join(_peaks(trace), on=STEP_KEY, how="left")
+    compute, calls = communication.compute_spans(trace.ops), _calls(trace)
+    exchanges = calls.filter(pl.col("call").is_in(_EXCHANGES))
+    blocking = _blocking(trace, exchanges)
+    steps = _with_times(trace, spans, compute, blocking)
+    world_size = pl.lit(trace.runs["world_size"].max(), pl.Int64)
+    steps = steps.with_columns(world_size=world_size).join(_peaks(trace), on=STEP_KEY, how="left")
     steps = steps.join(missing_kernels.signs(trace), on=STEP_KEY, how="left")
     activities = (
         pl.concat([_work(trace), _gaps(trace, spans)])
@@ -48,31 +60,68 @@ def digest(trace: Trace) -> Digest:
         .filter(pl.col("time_ns") > pl.col("step_ns") * MIN_ACTIVITY_SHARE)
         .drop("step_ns")
     )
-    return Digest(steps, _collectives(trace), activities)
+    groups = calls.drop_nulls("team").unique(["rank", "team"], keep="first")
+    return Digest(
+        steps,
+        _collectives(calls),
+        _exchanges(exchanges, blocking, compute),
+        groups.select(*STEP_KEY, "team", "ranks", name="group"),
+        activities,
+    )
 
 
 def merged(digests: Sequence[Digest]) -> Digest:
     return Digest._make(pl.concat(tables, rechunk=True) for tables in zip(*digests, strict=True))
 
 
-def _with_times(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
-    host_computes = (_kind == "op") & pl.col("phase").ne_missing("communication")
-    # A rank may have no accelerator though others in the same trace do.
-    computes = (
-        pl.when(is_device_work.any().over(STEP_KEY))
-        .then(_kind == "kernel")
-        .otherwise(host_computes)
+def _blocking(trace: Trace, exchanges: pl.DataFrame) -> pl.DataFrame:
+    """All communication, as far as it may have held its rank up.
+
+    On the host, a send or a receive stays open while its thread goes on with other ops. It holds
+    the thread up only after the last of those.
+    """
+    ops = trace.ops.select(*STEP_KEY, "id", "kind", "device", "lane", "start_ns", end_ns)
+    spans = ops.filter(communicates)
+    is_open = (_kind == "transfer") & pl.col("id").is_in(exchanges["id"].implode())
+    if not spans.select(is_open.any()).item():
+        return spans
+    others = ops.filter(_kind == "op")
+    spans = spans.sort("end_ns").join_asof(
+        others.select("rank", "lane", free_ns="end_ns").sort("free_ns"),
+        left_on="end_ns",
+        right_on="free_ns",
+        by=["rank", "lane"],
+        check_sortedness=False,
     )
+    return spans.with_columns(
+        start_ns=pl.max_horizontal("start_ns", pl.when(is_open).then("free_ns"))
+    )
+
+
+def _with_times(
+    trace: Trace, spans: pl.DataFrame, compute: pl.DataFrame, blocking: pl.DataFrame
+) -> pl.DataFrame:
+    """`blocked_ns` is the exposed part of `blocking`. `active_ns` runs from the first of an
+    accelerator's work to the last, and is the whole step for a rank that has no accelerator."""
     steps = trace.steps
-    for name, counted in (
-        ("compute_ns", computes),
-        ("communication_ns", _communicates),
-        ("either_ns", computes | _communicates),
+    lengths = intervals.union_ns(compute, STEP_KEY).rename({"union_ns": "compute_ns"})
+    steps = steps.join(lengths, on=STEP_KEY, how="left")
+    for rows, sums in (
+        (spans.filter(communicates), {"communication_ns": length_ns, "overlap_ns": _hidden_ns}),
+        (blocking, {"blocked_ns": length_ns - _hidden_ns}),
     ):
-        lengths = intervals.union_ns(spans.filter(counted), STEP_KEY).rename({"union_ns": name})
-        steps = steps.join(lengths, on=STEP_KEY, how="left")
-    overlap_ns = pl.col("compute_ns") + pl.col("communication_ns") - pl.col("either_ns")
-    return steps.with_columns(overlap_ns=overlap_ns).drop("either_ns")
+        apart = intervals.merged(rows, STEP_KEY)
+        apart = apart.with_columns(hidden_ns=intervals.overlap_ns(apart, compute, ["rank"]))
+        totals = apart.group_by(STEP_KEY).agg(**{name: ns.sum() for name, ns in sums.items()})
+        steps = steps.join(totals, on=STEP_KEY, how="left")
+    extent_ns = pl.col("end_ns").max() - pl.col("start_ns").min()
+    active = spans.filter(is_device_work | communicates).group_by(STEP_KEY)
+    active = active.agg(active_ns=pl.when(is_device_work.any()).then(extent_ns))
+    return steps.join(active, on=STEP_KEY, how="left").with_columns(
+        pl.col("active_ns").fill_null(length_ns),
+        pl.col("blocked_ns").fill_null(0),
+        exposed_ns=pl.col("communication_ns") - pl.col("overlap_ns"),
+    )
 
 
 def _peaks(trace: Trace) -> pl.DataFrame:
@@ -90,41 +139,57 @@ def _peaks(trace: Trace) -> pl.DataFrame:
     )
 
 
-def _collectives(trace: Trace) -> pl.DataFrame:
-    ops, call = trace.ops, pl.col("call")
-    # An all-reduce has one size on all its ranks. That tells those of different groups apart, and
-    # also those that a backend's threads took up in a different order on each rank.
-    facts = trace.collectives.select(
-        "op_id", call, size=pl.when(call == "all_reduce").then("elements")
-    )
-    # Only two ranks take part in a send, so it says nothing of the rest.
-    facts = facts.filter(~call.is_in(POINT_TO_POINT_CALLS).fill_null(False))
-    rows = ops[facts["op_id"]].hstack(facts).filter(_communicates)
+def _calls(trace: Trace) -> pl.DataFrame:
+    """`collectives` with the columns of their ops and a `team`, in the order of the program."""
+    ops, ranks = trace.ops, pl.col("ranks")
+    rows = ops[trace.collectives["op_id"]].hstack(trace.collectives)
+    rows = rows.filter(communicates).drop_nulls("step")
     # Streams race each other, but the host launches in the program's order.
     launched_ns = ops["start_ns"].gather(rows["parent"]).fill_null(rows["start_ns"])
-    rows = rows.with_columns(launched_ns=launched_ns).sort("launched_ns", "start_ns", "id")
+    # Groups that share no rank can share a name.
+    team = pl.concat_str(
+        "group", ranks.list.min(), ranks.list.len(), separator=" ", ignore_nulls=True
+    )
+    return rows.with_columns(
+        launched_ns=launched_ns, team=pl.when(pl.col("group").is_not_null()).then(team)
+    ).sort("launched_ns", "start_ns", "id")
+
+
+def _collectives(calls: pl.DataFrame) -> pl.DataFrame:
+    call, is_stated = pl.col("call"), pl.col("team").is_not_null()
+    rows = calls.filter(~call.is_in(POINT_TO_POINT_CALLS).fill_null(False)).with_row_index("row")
+    # An all-reduce has one size on all its ranks. That tells those of different groups apart, and
+    # also those that a backend's threads took up in a different order on each rank.
+    size = pl.when(call == "all_reduce").then("elements")
     # Each process group has a stream of its own. A stream's number differs from rank to rank, so
     # streams are matched by the order in which they are first used.
-    first_use = pl.col("row").min().over(*STEP_KEY, "device", "lane")
-    rows = rows.with_row_index("row").with_columns(first_use=first_use)
+    rows = rows.with_columns(first_use=pl.col("row").min().over(*STEP_KEY, "device", "lane"))
     stream = pl.col("first_use").rank("dense").over(STEP_KEY).cast(pl.String)
-    where = pl.when(_kind == "collective").then(stream)
+    where = pl.when(_kind == "collective", ~is_stated).then(stream)
     # One kernel can serve several kinds of call, so the channel has both names.
+    kernel = pl.when(~is_stated | call.is_null()).then(_op)
     return rows.with_columns(
-        channel=pl.concat_str(_op, "call", where, "size", separator=" ", ignore_nulls=True)
+        channel=pl.concat_str(kernel, call, where, size, separator=" ", ignore_nulls=True)
     ).select(
         *STEP_KEY,
-        "channel",
-        "start_ns",
-        "duration_ns",
-        turn=pl.col("row").rank("ordinal").over(*STEP_KEY, "channel"),
+        *("team", "channel", "sequence", "start_ns", "duration_ns"),
+        turn=pl.col("row").rank("ordinal").over(*STEP_KEY, "team", "channel"),
+    )
+
+
+def _exchanges(calls: pl.DataFrame, blocking: pl.DataFrame, compute: pl.DataFrame) -> pl.DataFrame:
+    """Where several wait side by side, the time counts as exposed only in the first."""
+    apart = intervals.merged(blocking.join(calls, on="id", how="semi"), STEP_KEY)
+    exposed = apart.select("id", exposed_ns=length_ns - communication.overlapped(apart, compute))
+    return calls.join(exposed, on="id", how="left", maintain_order="left").select(
+        *STEP_KEY, "team", "call", "peer", "duration_ns", pl.col("exposed_ns").fill_null(0)
     )
 
 
 def _work(trace: Trace) -> pl.DataFrame:
     """Time by phase, module and op, without that spent in communication or waiting."""
     ops = trace.ops
-    own = (is_host | is_device_work) & ~_communicates & (_kind != "sync")
+    own = (is_host | is_device_work) & ~communicates & (_kind != "sync")
     sums = (
         ops.select(
             *STEP_KEY,
@@ -152,7 +217,7 @@ def _gaps(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
     """Time in which the host ran no op and no collective was under way, by the op that ended it."""
     work = spans.filter(_kind.is_in(HOST_WORK_KINDS), length_ns > 0)
     idle = gaps.in_steps(work, StepTimes(trace).bounds).drop_nulls("next")
-    busy_ns = intervals.overlap_ns(idle, spans.filter(_communicates), STEP_KEY)
+    busy_ns = intervals.overlap_ns(idle, spans.filter(communicates), STEP_KEY)
     following = trace.ops.select(pl.col("op", "module", "line").gather(idle["next"]))
     name = pl.concat_str(
         "before " + _op, " in " + pl.col("module"), " at " + pl.col("line"), ignore_nulls=True
