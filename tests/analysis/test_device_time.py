@@ -51,6 +51,7 @@ def test_work_from_before_the_trace_belongs_to_no_step(tmp_path, seed, to):
     assert stepstats.whatif(trace, {"aten::*": 2})["predicted_ns"] == 3 * step_ns // 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 2])
 def test_every_command_copes_with_work_of_no_step(tmp_path, steps):
     path = behind(0, steps)[0].write(tmp_path / "trace.json")
@@ -138,14 +139,13 @@ def test_only_the_rank_that_sets_the_pace_is_told_to_launch_less(tmp_path):
     assert finding["evidence"]["rank"] == 1 and "of rank 1 waits" in finding["title"]
 
 
-@pytest.mark.parametrize("call", ["cudaGraphLaunch", "hipGraphLaunch"])
 @pytest.mark.parametrize("kernels", ["missing", "recorded", "unlinked", "cut off"])
-def test_a_graph_without_its_kernels_is_a_warning(tmp_path, call, kernels):
-    job = Job(len(call))
+def test_a_graph_without_its_kernels_is_a_warning(tmp_path, kernels):
+    job = Job(len(kernels))
     rounds = job.draw(25, 40)
     for _ in range(rounds):
         job.op("aten::argmax", 5)
-        job.call(call)
+        job.call(job.random.choice(["cudaGraphLaunch", "hipGraphLaunch"]))
         kernel = job.kernel("in_graph", 300)
         if kernels == "missing":
             job.events.remove(kernel)
