@@ -30,6 +30,7 @@ export interface Summary {
   step_kinds: StepKind[];
   boundaries: string[];
   main_kind: Times | null;
+  generation: Generation | null;
   wall_ns: number | null;
   elapsed_ns: number | null;
   kernels_missing: boolean;
@@ -57,6 +58,7 @@ export interface Peak {
   baseline_bytes: number | null;
   peak_op: Place | null;
   inferred: string[];
+  counter_doubt: string | null;
   by_category: Group[];
   largest_holders: Holder[];
   scarcest: boolean;
@@ -157,6 +159,14 @@ export interface Times {
   top_ops: Cost[];
 }
 
+/** A token is one for each text in the batch. Sizes are those on the scarcest allocator. */
+export interface Generation {
+  first_token_ns: number | null;
+  per_token_ns: number | null;
+  cache_bytes: number | null;
+  cache_growth_bytes: number | null;
+}
+
 export interface Failure {
   rank: number;
   step: number;
@@ -177,7 +187,7 @@ export interface Failure {
 export interface Finding {
   kind: string;
   title: string;
-  evidence: Input | Launches | Syncs | Python | Growth | Checkpoint | Kept | Fragmentation;
+  evidence: Input | Launches | Syncs | Python | Growth | Checkpoint | Kept | Donation | Fragmentation | Recompile | GraphBreak;
   module: string | null;
   line: string | null;
   saving_ns: number | null;
@@ -288,7 +298,7 @@ export interface JobRank {
   compute_by_step_ns: (number | null)[];
 }
 
-/** The median step. Changes are relative, and `drift` is that of the typical op. */
+/** Each trace's `step_ns`. Changes are relative, and `drift` is that of the typical op. */
 export interface TimeChange {
   base_ns: number;
   new_ns: number;
@@ -300,7 +310,7 @@ export interface TimeChange {
   new_steps: number;
 }
 
-/** A basis is "measured", "inferred" or "lower bound". */
+/** A basis says how far a peak can be trusted. docs/methods/diff.md lists them. */
 export interface PeakChange {
   base_bytes: number;
   new_bytes: number;
@@ -406,6 +416,17 @@ export interface Kept {
   idle_ns: number;
 }
 
+/** `arguments` are the function's names for what it could be given to keep, largest first. */
+export interface Donation {
+  rank: number;
+  step: number;
+  device: string;
+  peak_bytes: number;
+  donatable_bytes: number;
+  buffers: number;
+  arguments: string[];
+}
+
 export interface Fragmentation {
   rank: number;
   allocator: string;
@@ -416,6 +437,22 @@ export interface Fragmentation {
   peak_bytes: number;
   unused_bytes: number;
   node: string | null;
+}
+
+/** `compile_ns` is a sum over `steps`, and not per step. */
+export interface Recompile {
+  rank: number;
+  reason: string | null;
+  steps: number[];
+  compile_ns: number;
+}
+
+/** `between_ns` is the host's time between the graphs on either side. `breaks` counts lines. */
+export interface GraphBreak {
+  rank: number;
+  reason: string | null;
+  between_ns: number | null;
+  breaks: number;
 }
 
 export interface LaneRow {

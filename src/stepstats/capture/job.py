@@ -179,7 +179,7 @@ class Job:
 
     def _hook(self, module: str) -> None:
         import_module(f".{RUNTIMES[module]}.boundaries", __package__).hook(self)
-        self._write_status()
+        self.write_status()
 
     def _start_afresh(self) -> None:
         # What a step is in this script, once that is known.
@@ -219,13 +219,13 @@ class Job:
             self._has_finished = True
             for unhook in self._unhooks:
                 unhook()
-            self._write_status()
+            self.write_status()
 
     def _guard_unsaved_steps(self) -> None:
         can_watch = not self._endings.watches_signals and self.on_script_thread()
         if (can_watch or not self._has_told_of_unsaved) and self.steps.has_unsaved_steps:
             self.watch_signals()
-            self._write_status()
+            self.write_status()
 
     def _exit_if_asked(self) -> None:
         if self.steps.finished and self._exits_when_done:
@@ -268,13 +268,13 @@ class Job:
         if self._saved and self._read_peaks:
             write = partial(raw.write_ending, self._saved[-1], self._read_peaks)
             attempt(write, "a peak after the recorded steps would go unnoticed", self.warn)
-        self._write_status()
+        self.write_status()
 
     def _after_fork(self) -> None:
         attempt(self._endings.forget, "a forked child keeps our signal handler", self.warn)
         self._start_afresh()
 
-    def _write_status(self) -> None:
+    def write_status(self) -> None:
         self._has_told_of_unsaved = self.steps.has_unsaved_steps
         status = {
             "unit": self.unit,

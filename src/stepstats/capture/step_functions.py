@@ -128,7 +128,7 @@ class StepFunctions:
             job.steps.discard()
             job.unit, job.steps.seen, self._chosen = None, 0, None
         self._describe()
-        job._write_status()
+        job.write_status()
 
     @property
     def _has_steps(self) -> bool:

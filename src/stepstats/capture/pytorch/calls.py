@@ -28,7 +28,7 @@ class ModelCall:
         self.decodes = False
 
     def look_at(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        embedded = kwargs.get("inputs_embeds")
+        embedded: Any = kwargs.get("inputs_embeds")
         given: list[Any] = [kwargs.get("decoder_input_ids"), kwargs.get("input_ids"), embedded]
         with internals.plain_tensors():
             for value in [*given, *[*args, *kwargs.values()][:1]]:

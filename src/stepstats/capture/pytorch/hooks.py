@@ -20,9 +20,11 @@ def is_the_script(job: Job) -> bool:
 def after(job: Job, patches: Patches, owner: Any, name: str, action: Callable[..., object]) -> None:
     """After each call of a function, call `action` with its positional arguments."""
     original = getattr(owner, name)
-    act: Any = internals.never_compiled(
-        lambda *args: patches and job.guarded(frames.untraced, action, *args)
-    )
+
+    @internals.never_compiled
+    def act(*args: Any) -> None:
+        if patches:
+            job.guarded(frames.untraced, action, *args)
 
     @internals.not_compiled_itself
     @functools.wraps(original)

@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 
-from . import distributed, internals
+from . import WRAPPED, distributed, internals
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-# Where torch.compile, FSDP and checkpointing keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 class Modules:
@@ -57,7 +55,7 @@ class Modules:
 
     def _describe(self, module: torch.nn.Module) -> None:
         children, tensors = internals.module_parts(module)
-        wrapped = ("module",) if isinstance(module, _WRAPPERS) else _WRAPPED
+        wrapped = ("module",) if isinstance(module, _WRAPPERS) else WRAPPED
         with internals.plain_tensors():
             self._described[self.numbers[id(module)]] |= {
                 "children": {name: self.numbers[id(child)] for name, child in children.items()},

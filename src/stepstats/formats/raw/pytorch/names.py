@@ -6,8 +6,7 @@ from typing import Any
 
 import polars as pl
 
-# What torch.compile, FSDP and checkpointing put between a module and its name.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+from stepstats.capture.pytorch import WRAPPED
 
 Tree = list[dict[str, Any]]
 
@@ -35,7 +34,7 @@ def name_modules(
         model = root
         while wrapped := tree[model].get("wraps"):
             model = tree[model]["children"][wrapped]
-        label = tree[model]["class"]
+        label: str = tree[model]["class"]
         # A module that a step makes and drops, such as a loss, is the same one in every step.
         if not tree[model].get("is_transient"):
             label = variables.get(root, variables.get(model, label)) if classes[label] else label
@@ -63,4 +62,4 @@ def _below(tree: Tree, top: int) -> Iterator[tuple[str, int]]:
             seen.add(number)
             yield path, number
             for name, child in reversed(tree[number].get("children", {}).items()):
-                pending.append((path if name in _WRAPPED else f"{path}.{name}".lstrip("."), child))
+                pending.append((path if name in WRAPPED else f"{path}.{name}".lstrip("."), child))
