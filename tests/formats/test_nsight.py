@@ -281,3 +281,13 @@ def test_a_real_export():
         trace.ops.filter(kind="kernel").group_by("kernel_class").agg(pl.col("duration_ns").sum())
     )
     assert dict(times.rows()).get("other", 0) < 0.05 * times["duration_ns"].sum()
+
+
+def test_the_files_of_two_machines_are_ranks_of_one_job(tmp_path):
+    for machine in range(2):
+        export = Export(origin_ns=17 * 10**17 + machine * 1000)
+        for gpu in range(2):
+            train(Process(export, 40 + gpu, gpu), MS, 10 * MS, 1000 * (machine + 1), ["step 5"])
+        export.save(tmp_path / f"node{machine}.sqlite")
+    found = set(kernels(stepstats.load(tmp_path), "rank", "step", "duration_ns"))
+    assert found == {(0, 5, 1000), (1, 5, 1000), (2, 5, 2000), (3, 5, 2000)}

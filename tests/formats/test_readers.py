@@ -16,6 +16,7 @@ TRACES = FIXTURES / "traces"
 FORMATS = {
     "chrome.json": "stepstats Chrome export",
     "kineto.json": "Kineto",
+    "nsight.sqlite": "Nsight Systems",
     "onnxruntime.json": "onnxruntime",
     "runmetadata.pb": "RunMetadata",
     "snapshot.pickle": "PyTorch memory snapshot",

@@ -10,6 +10,7 @@ import polars as pl
 
 from stepstats.dialects.gpu import nvtx
 from stepstats.formats import step_finding
+from stepstats.formats.nsight import read as nsight
 from stepstats.formats.source import Claim
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
@@ -38,6 +39,7 @@ def arranged(
         return traces
     traces = _without_copies(traces, warnings)
     traces = _without_other_formats(traces, warnings)
+    traces = _with_machines(traces, warnings)
     return _with_ranks(traces, warnings, {claim.rank for claim in skipped})
 
 
@@ -83,6 +85,23 @@ def _without_other_formats(traces: dict[Path, Trace], warnings: list[str]) -> di
             if path < twin:
                 warnings.append(f"{path} and {twin} overlap in time, so some work counts twice")
     return kept
+
+
+def _with_machines(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+    """Nsight Systems writes a file for each machine, whose processes we number from 0."""
+    machines = {
+        path: trace
+        for path, trace in traces.items()
+        if trace.format == nsight.FORMAT and trace.steps["rank"].n_unique() > 1
+    }
+    together = {step.path for pair in _simultaneous(machines) for step in pair}
+    moved, first_rank = {}, 0
+    for path in filter(together.__contains__, machines):
+        moved[path] = with_key(traces[path], rank=pl.col("rank") + first_rank)
+        first_rank += traces[path].steps["rank"].n_unique()
+    if moved:
+        warnings.append("files that overlap in time are read as machines, in order of their names")
+    return traces | moved
 
 
 def _with_ranks(

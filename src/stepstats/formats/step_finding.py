@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from stepstats.dialects import serving
+from stepstats.dialects.gpu import nvtx
 from stepstats.dialects.pytorch import loops
 from stepstats.formats import clock
 from stepstats.trace import intervals
@@ -22,7 +23,15 @@ OPTIMIZER = "the optimizer's updates, as nothing marks steps"
 REPETITION = "a guess from ops that repeat, as nothing marks steps"
 REST = "what is left after the last whole step"
 WHOLE = "the whole trace, in which no steps were found"
-BOUNDARIES = (MARKERS, OPTIMIZER, REPETITION, REST, WHOLE, *serving.BOUNDARIES.values())
+BOUNDARIES = (
+    MARKERS,
+    OPTIMIZER,
+    REPETITION,
+    REST,
+    WHOLE,
+    nvtx.BOUNDARY,
+    *serving.BOUNDARIES.values(),
+)
 
 # What follows the last update is a step of its own if it has this share of a usual step's ops.
 MIN_REST_SHARE = 0.25

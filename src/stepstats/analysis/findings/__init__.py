@@ -5,6 +5,7 @@ import polars as pl
 from stepstats.analysis.findings import (
     checkpoint,
     compiling,
+    copies,
     donation,
     fragmentation,
     growth,
@@ -52,7 +53,7 @@ def _about_time(timed: Timed) -> list[Ranked | None]:
         return []
     checks = (waiting.for_input, waiting.for_launches, waiting.after_syncs)
     found = [check(trace, timed.gaps, times.observed_ns) for check in checks]
-    return [*found, outside.between_ops(trace, times)]
+    return [*found, copies.with_host(trace, times), outside.between_ops(trace, times)]
 
 
 def _by_kind(whole: Timed, by_kind: dict[str, Timed], measured: pl.DataFrame) -> list[Ranked]:

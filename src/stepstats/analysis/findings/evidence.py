@@ -27,6 +27,16 @@ class Syncs(Wait):
     op_waited_ns: int
 
 
+class Copies(TypedDict):
+    """`exposed_ns` is the time in which the device did nothing but copy to or from the host."""
+
+    rank: int
+    device: str
+    exposed_ns: int
+    step_ns: int
+    moved_bytes: int | None
+
+
 class Python(TypedDict):
     """`after` and `before` are the source lines around the gap that cost most."""
 
@@ -114,6 +124,7 @@ Evidence = (
     Input
     | Launches
     | Syncs
+    | Copies
     | Python
     | Growth
     | Checkpoint

@@ -8,7 +8,14 @@ import polars as pl
 from stepstats.dialects.gpu import driver
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import STEP_KEY, is_device_work, is_kernel, is_on_accelerator
+from stepstats.trace.schema import (
+    STEP_KEY,
+    end_ns,
+    is_device_work,
+    is_host,
+    is_kernel,
+    is_on_accelerator,
+)
 
 NONE_RECORDED = (
     "an accelerator was in use and the trace has none of its kernels, so the times are the host's "
@@ -55,7 +62,7 @@ def signs(trace: Trace) -> pl.DataFrame:
     # A rank with no ops, as in a memory snapshot, has no times that could mislead.
     in_use &= set(ops["rank"].unique())
     with_kernels = set(ops["rank"].filter(ops.select(is_kernel).to_series()).unique())
-    last_step = _step_where_kernels_stop(ops) if with_kernels else None
+    last_step = _step_where_kernels_stop(ops) if with_kernels and not _is_slice(trace) else None
     return trace.steps.join(_empty_graphs(ops), STEP_KEY, "left", maintain_order="left").select(
         *STEP_KEY,
         pl.col("empty_graphs").fill_null(0),
@@ -96,6 +103,21 @@ def _empty_graphs(ops: pl.DataFrame) -> pl.DataFrame:
         is_explained = has_work | is_cut_off | (pl.col("stray_ns") > pl.col("start_ns"))
         graphs = graphs.filter(~is_explained.fill_null(False))
     return graphs.group_by(STEP_KEY).agg(empty_graphs=pl.len().cast(pl.Int64))
+
+
+def _is_slice(trace: Trace) -> bool:
+    """Whether the trace is one stretch of time, cut at both ends while its devices were behind.
+
+    The last launches then have no kernels, and yet all that ran in that time is there. Had the
+    profiler lost kernels, the host would go on after the last of them.
+    """
+    if trace.steps["step"].n_unique() > 1 or not trace.ops["step"].has_nulls():
+        return False
+    ends = trace.ops.group_by("rank").agg(
+        called_ns=pl.col("start_ns").filter(is_host).max(),
+        ran_ns=end_ns.filter(is_device_work).max(),
+    )
+    return bool((ends["called_ns"] < ends["ran_ns"]).all())
 
 
 def _step_where_kernels_stop(ops: pl.DataFrame) -> int | None:

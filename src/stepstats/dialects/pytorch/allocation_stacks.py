@@ -13,7 +13,8 @@ _OP = re.compile(r"at::_ops::(\w+?)(?:_(?:Tensor|Scalar|dim|dtype|int|out)\w*)?:
 _PHASES = {
     "backward": r"torch::autograd::Engine::|torch/autograd/\w+\.py:(backward|grad)$",
     "setup": r"torch/nn/modules/\w+\.py:(_apply|__init__)$",
-    "forward": r"torch/nn/modules/module\.py:_call_impl$|\.py:forward$",
+    "forward": r"torch/nn/modules/module\.py:_call_impl$|\.py:forward$"
+    r"|torch/nn/functional\.py:\w*(loss|entropy)\w*$",
     "data": r"torch/utils/data/",
     "optimizer": r"torch/optim/",
 }

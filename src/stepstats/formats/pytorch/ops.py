@@ -3,6 +3,8 @@
 import numpy as np
 import polars as pl
 
+from stepstats.dialects import collectives
+from stepstats.dialects.gpu import copies
 from stepstats.dialects.pytorch import flops
 from stepstats.dialects.pytorch import ops as meanings
 from stepstats.formats.pytorch import recompute, waits
@@ -54,6 +56,7 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     )
     node = intervals.outermost(ops["parent"], ops["on_host"] & ops["is_node"])
     phase = _phases(ops, backward_root, forward, node, redone)
+    phase = phase.set(_offloads(ops, phase, node), "other")
     # A collective serves many modules, and only happens to start in the hook of one.
     communicates = phase == "communication"
     ops = ops.with_columns(
@@ -229,6 +232,19 @@ def _communicates(ops: pl.DataFrame, backward_root: pl.Series) -> pl.Series:
         )
         marked = marked.scatter(in_hook["id"], True)
     return _until_backward(ops, marked, backward_root)
+
+
+def _offloads(ops: pl.DataFrame, phase: pl.Series, node: pl.Series) -> pl.Series:
+    """FSDP also moves offloaded weights and gradients in its ranges, which involves no other rank.
+    A backend that stages a collective on the host does so inside the collective's own call."""
+    moves = (phase == "communication") & (ops["kind"] == "copy")
+    if not moves.any():
+        return moves
+    calls = _by_distinct(ops["op"], calls=collectives.is_caller(pl.col("op")))[:, 0]
+    moves &= ops.select(copies.crosses_to_host)[:, 0] & ~intervals.has_ancestor(
+        ops["parent"], calls
+    )
+    return moves | node.is_in(node.filter(moves).implode()).fill_null(False)
 
 
 def _on_autograd_thread(ops: pl.DataFrame, backward_root: pl.Series) -> pl.Series:
