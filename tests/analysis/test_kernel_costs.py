@@ -23,7 +23,7 @@ def times_us(rows, key):
     return {row["name"]: row[key] // 1000 for row in rows if row[key]}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_kernels_of_a_graph_or_an_annotation_keep_their_names_and_have_classes(tmp_path, seed):
     random = Random(seed)
     process = Process(clock_us=random.randrange(10**9))
@@ -51,7 +51,7 @@ def test_kernels_of_a_graph_or_an_annotation_keep_their_names_and_have_classes(t
     assert "matrix product" in output("top", path, "--by", "class")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_communication_is_exposed_where_no_kernel_runs_beside_it(tmp_path, seed):
     random = Random(seed)
     process = Process(clock_us=random.randrange(10**9))

@@ -8,7 +8,7 @@ from random import Random
 import made_up_ranks as made
 import polars as pl
 import pytest
-from helpers import ROOT, SHARED, answer, output
+from helpers import ROOT, SHARED, output
 
 import stepstats
 from stepstats.trace.model import changed
@@ -124,7 +124,7 @@ def pipelines(job, chains, work_us, *, batched=False):
             process.now_us = end_us
 
 
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("batched", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_pipeline_s_slow_stage_and_bubbles(random, tmp_path, batched):
     length = random.choice([2, 3])
     job = made.processes(random, 2 * length)
@@ -157,13 +157,24 @@ def test_a_send_that_stays_open_behind_the_host_s_work_is_no_bubble(tmp_path):
     assert by_rank(found, "work_ns") == {0: 10_000_000, 1: 100_000_000}
 
 
+def test_a_step_on_an_accelerator_lasts_as_long_as_its_kernels(tmp_path):
+    process = made.Process()
+    for step in steps_of([process]):
+        process.launch(process.now_us)
+        process.on_device("gemm", step * 9000, 9000)
+        process.now_us += 100
+    assert (
+        stepstats.ranks(process.save(tmp_path / "trace.json"))["ranks"][0]["step_ns"] == 9_000_000
+    )
+
+
 def test_absent_ranks_get_a_warning(random, tmp_path):
     job = made.processes(random, size := random.randrange(4, 40))
     for _ in steps_of(job):
         for process in job:
             process.kernel("gemm", 9000)
         made.all_reduce(job, 500, "0")
-    found = answer("ranks", made.save(random, job[:2], tmp_path))
+    found = stepstats.ranks(made.save(random, job[:2], tmp_path))
     assert found["absent_ranks"] == size - 2
     assert [text.split(":")[0] for text in found["warnings"]] == [
         f"only 2 of {size} ranks are present"

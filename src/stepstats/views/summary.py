@@ -96,7 +96,7 @@ def _time(screen: Screen, answer: Summary, step_ns: int) -> None:
         if cost["time_ns"] >= whole_ns * MIN_CLASS_SHARE
     ]
     if classes:
-        screen.say(f"Kernels: {', '.join(classes)}.")
+        screen.say(f"By class: {', '.join(classes)}.")
     if times["communication"]:
         _communication(screen, times["communication"], steps)
 

@@ -59,8 +59,6 @@ def folded(modules: pl.Series, ops: pl.DataFrame) -> pl.Series:
     forward = pl.col("phase").is_in(["forward", "other"]).fill_null(True) & is_host
     ran = (
         ops.select(name=modules, op=pl.when(forward).then("op"), shapes="input_shapes")
-        .unique()
-        .with_columns(stem(pl.col("op")))
         .drop_nulls("op")
         .group_by("name")
         .agg(pl.col("op").unique(), pl.col("shapes").drop_nulls().unique())

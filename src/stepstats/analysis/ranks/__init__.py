@@ -13,7 +13,7 @@ from stepstats.analysis.ranks import excess, lateness, matching, pipelines
 from stepstats.analysis.ranks.digest import Digest
 from stepstats.analysis.ranks.excess import Excess
 from stepstats.errors import StepstatsError
-from stepstats.trace import intervals, units
+from stepstats.trace import units
 from stepstats.trace.schema import STEP_KEY, step_kind
 from stepstats.trace.steps import follows_previous
 
@@ -136,7 +136,6 @@ def compare(
 def _with_pauses(steps: pl.DataFrame) -> pl.DataFrame:
     pause_ns = (pl.col("start_ns") - pl.col("end_ns").shift()).clip(lower_bound=0)
     steps = steps.sort(STEP_KEY).with_columns(
-        step_ns=intervals.length_ns,
         pause_ns=pl.when(follows_previous).then(pause_ns).over("rank"),
     )
     # The pause before a rank's first step is not in the trace, so all steps go by the usual one.
@@ -157,7 +156,7 @@ def _with_waiting(
     idle_ns = (pl.col("step_ns") - active_ns).clip(lower_bound=0)
     return steps.with_columns(
         waiting_ns=pl.when(is_known).then(pl.sum_horizontal("waiting_ns", exchange_ns)),
-        work_ns=pl.when(passes_work).then(active_ns - pl.col("blocked_ns")),
+        work_ns=pl.when(passes_work).then(active_ns - pl.col("blocked_ns").fill_null(0)),
         bubble_ns=pl.when(passes_work).then(exchange_ns + idle_ns),
     )
 

@@ -23,7 +23,7 @@ from stepstats.trace.schema import (
 # An activity that takes less of its step than this cannot explain a straggler.
 MIN_ACTIVITY_SHARE = 0.001
 
-_kind, _op, _hidden_ns = pl.col("kind"), pl.col("op"), pl.col("hidden_ns")
+_kind, _op = pl.col("kind"), pl.col("op")
 # The calls that pass work along a pipeline. Every rank takes part in a `permute` alike.
 _EXCHANGES = [call for call in POINT_TO_POINT_CALLS if call != "permute"]
 
@@ -31,8 +31,8 @@ _EXCHANGES = [call for call in POINT_TO_POINT_CALLS if call != "permute"]
 class Digest(NamedTuple):
     """Each table starts with `rank` and `step`. Times are on that rank's own clock."""
 
-    # The trace's steps, with the columns of `_with_times`, the peak_ columns, world_size and the
-    # columns of `missing_kernels.signs`.
+    # The trace's steps, with the columns of `_with_times`, `_with_lengths`, `_peaks` and
+    # `missing_kernels.signs`, blocked_ns and world_size.
     steps: pl.DataFrame
     # team, channel, turn, sequence, start_ns, duration_ns. `team` is a key for the process group,
     # if the file states it. A channel's collectives run in one order on all ranks of a group.
@@ -48,15 +48,16 @@ class Digest(NamedTuple):
 def digest(trace: Trace) -> Digest:
     spans = trace.ops.select(*STEP_KEY, "id", "kind", "phase", "start_ns", end_ns)
     compute, calls = communication.compute_spans(trace.ops), _calls(trace)
-    exchanges = calls.filter(pl.col("call").is_in(_EXCHANGES))
-    blocking = _blocking(trace, exchanges)
-    steps = _with_times(trace, spans, compute, blocking)
+    times = StepTimes(trace)
+    steps = _with_lengths(_with_times(trace.steps, spans, compute), spans, times)
+    exchanges, blocked = _exchanges(trace, calls, compute)
+    steps = steps.join(blocked, on=STEP_KEY, how="left")
     world_size = pl.lit(trace.runs["world_size"].max(), pl.Int64)
     steps = steps.with_columns(world_size=world_size).join(_peaks(trace), on=STEP_KEY, how="left")
     steps = steps.join(missing_kernels.signs(trace), on=STEP_KEY, how="left")
     activities = (
-        pl.concat([_work(trace), _gaps(trace, spans)])
-        .join(steps.select(*STEP_KEY, step_ns=length_ns), on=STEP_KEY)
+        pl.concat([_work(trace), _gaps(trace, spans, times)])
+        .join(steps.select(*STEP_KEY, "step_ns"), on=STEP_KEY)
         .filter(pl.col("time_ns") > pl.col("step_ns") * MIN_ACTIVITY_SHARE)
         .drop("step_ns")
     )
@@ -64,7 +65,7 @@ def digest(trace: Trace) -> Digest:
     return Digest(
         steps,
         _collectives(calls),
-        _exchanges(exchanges, blocking, compute),
+        exchanges,
         groups.select(*STEP_KEY, "team", "ranks", name="group"),
         activities,
     )
@@ -98,30 +99,40 @@ def _blocking(trace: Trace, exchanges: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _with_times(
-    trace: Trace, spans: pl.DataFrame, compute: pl.DataFrame, blocking: pl.DataFrame
-) -> pl.DataFrame:
-    """`blocked_ns` is the exposed part of `blocking`. `active_ns` runs from the first of an
-    accelerator's work to the last, and is the whole step for a rank that has no accelerator."""
-    steps = trace.steps
+def _with_times(steps: pl.DataFrame, spans: pl.DataFrame, compute: pl.DataFrame) -> pl.DataFrame:
     lengths = intervals.union_ns(compute, STEP_KEY).rename({"union_ns": "compute_ns"})
-    steps = steps.join(lengths, on=STEP_KEY, how="left")
-    for rows, sums in (
-        (spans.filter(communicates), {"communication_ns": length_ns, "overlap_ns": _hidden_ns}),
-        (blocking, {"blocked_ns": length_ns - _hidden_ns}),
-    ):
-        apart = intervals.merged(rows, STEP_KEY)
-        apart = apart.with_columns(hidden_ns=intervals.overlap_ns(apart, compute, ["rank"]))
-        totals = apart.group_by(STEP_KEY).agg(**{name: ns.sum() for name, ns in sums.items()})
-        steps = steps.join(totals, on=STEP_KEY, how="left")
+    for sums in (lengths, _communicated(spans.filter(communicates), compute)):
+        steps = steps.join(sums, on=STEP_KEY, how="left")
+    return steps
+
+
+def _communicated(spans: pl.DataFrame, compute: pl.DataFrame) -> pl.DataFrame:
+    apart = intervals.merged(spans, STEP_KEY)
+    apart = apart.with_columns(overlap_ns=intervals.overlap_ns(apart, compute, ["rank"]))
+    overlap_ns = pl.col("overlap_ns").sum()
+    return apart.group_by(STEP_KEY).agg(
+        overlap_ns, communication_ns=length_ns.sum(), exposed_ns=length_ns.sum() - overlap_ns
+    )
+
+
+def _with_lengths(steps: pl.DataFrame, spans: pl.DataFrame, times: StepTimes) -> pl.DataFrame:
+    """Add `step_ns`, and `active_ns`: from the first of an accelerator's work to the last.
+
+    An accelerator runs behind the step's markers, so its step goes from one end of work to the
+    next. For a rank with no accelerator, both figures go by the markers.
+    """
     extent_ns = pl.col("end_ns").max() - pl.col("start_ns").min()
     active = spans.filter(is_device_work | communicates).group_by(STEP_KEY)
     active = active.agg(active_ns=pl.when(is_device_work.any()).then(extent_ns))
-    return steps.join(active, on=STEP_KEY, how="left").with_columns(
-        pl.col("active_ns").fill_null(length_ns),
-        pl.col("blocked_ns").fill_null(0),
-        exposed_ns=pl.col("communication_ns") - pl.col("overlap_ns"),
-    )
+    steps = steps.join(active, on=STEP_KEY, how="left")
+    if steps["active_ns"].count():
+        periods = times.periods.select(*STEP_KEY, period_ns=length_ns)
+        steps = steps.join(periods, on=STEP_KEY, how="left")
+        period_ns = pl.when(pl.col("active_ns").is_not_null()).then("period_ns")
+        steps = steps.with_columns(step_ns=period_ns.fill_null(length_ns)).drop("period_ns")
+    else:
+        steps = steps.with_columns(step_ns=length_ns)
+    return steps.with_columns(pl.col("active_ns").fill_null(length_ns))
 
 
 def _peaks(trace: Trace) -> pl.DataFrame:
@@ -177,12 +188,23 @@ def _collectives(calls: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _exchanges(calls: pl.DataFrame, blocking: pl.DataFrame, compute: pl.DataFrame) -> pl.DataFrame:
-    """Where several wait side by side, the time counts as exposed only in the first."""
+def _exchanges(
+    trace: Trace, calls: pl.DataFrame, compute: pl.DataFrame
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The sends and receives, and each step's `blocked_ns`: the exposed part of `_blocking`."""
+    calls = calls.filter(pl.col("call").is_in(_EXCHANGES))
+    columns = [*STEP_KEY, "team", "call", "peer", "duration_ns"]
+    if calls.is_empty():
+        none = pl.lit(0, pl.Int64)
+        return calls.select(*columns, exposed_ns=none), calls.select(*STEP_KEY, blocked_ns=none)
+    blocking = _blocking(trace, calls)
+    # Where several wait side by side, the time counts as exposed only in the first.
     apart = intervals.merged(blocking.join(calls, on="id", how="semi"), STEP_KEY)
     exposed = apart.select("id", exposed_ns=length_ns - communication.overlapped(apart, compute))
-    return calls.join(exposed, on="id", how="left", maintain_order="left").select(
-        *STEP_KEY, "team", "call", "peer", "duration_ns", pl.col("exposed_ns").fill_null(0)
+    calls = calls.join(exposed, on="id", how="left", maintain_order="left")
+    return (
+        calls.select(*columns, pl.col("exposed_ns").fill_null(0)),
+        _communicated(blocking, compute).select(*STEP_KEY, blocked_ns="exposed_ns"),
     )
 
 
@@ -213,10 +235,10 @@ def _work(trace: Trace) -> pl.DataFrame:
     )
 
 
-def _gaps(trace: Trace, spans: pl.DataFrame) -> pl.DataFrame:
+def _gaps(trace: Trace, spans: pl.DataFrame, times: StepTimes) -> pl.DataFrame:
     """Time in which the host ran no op and no collective was under way, by the op that ended it."""
     work = spans.filter(_kind.is_in(HOST_WORK_KINDS), length_ns > 0)
-    idle = gaps.in_steps(work, StepTimes(trace).bounds).drop_nulls("next")
+    idle = gaps.in_steps(work, times.bounds).drop_nulls("next")
     busy_ns = intervals.overlap_ns(idle, spans.filter(communicates), STEP_KEY)
     following = trace.ops.select(pl.col("op", "module", "line").gather(idle["next"]))
     name = pl.concat_str(
