@@ -16,7 +16,15 @@ const BY_NAME: Record<string, number> = {
   parameter: 6,
 };
 
-export const PHASES = ["forward", "recompute", "backward", "optimizer", "data", "communication", "other"];
+export const PHASES = [
+  "forward",
+  "recompute",
+  "backward",
+  "optimizer",
+  "data",
+  "communication",
+  "other",
+];
 
 /** The CSS variable for a phase or category, or else for a place in a list. Grey for none. */
 export function variable(name: string | null, place?: number): string {

@@ -23,6 +23,8 @@ export interface Summary {
   phases: Cost[];
   modules: Cost[];
   top_ops: Cost[];
+  classes: Cost[];
+  communication: Communication | null;
   format: string;
   ranks: number;
   ops: number;
@@ -143,6 +145,14 @@ export interface Cost {
   backward_ns: number;
 }
 
+/** Sums over steps and over the `devices` that communicated. */
+export interface Communication {
+  devices: number;
+  time_ns: number;
+  exposed_ns: number;
+  overlapped_ns: number;
+}
+
 export interface StepKind {
   kind: string;
   count: number;
@@ -157,6 +167,8 @@ export interface Times {
   phases: Cost[];
   modules: Cost[];
   top_ops: Cost[];
+  classes: Cost[];
+  communication: Communication | null;
 }
 
 /** A token is one for each text in the batch. Sizes are those on the scarcest allocator. */
@@ -187,7 +199,7 @@ export interface Failure {
 export interface Finding {
   kind: string;
   title: string;
-  evidence: Input | Launches | Syncs | Python | Growth | Checkpoint | Kept | Donation | Fragmentation | Recompile | GraphBreak;
+  evidence: Input | Launches | Syncs | Copies | Python | Growth | Checkpoint | Kept | Donation | Fragmentation | Recompile | GraphBreak;
   module: string | null;
   line: string | null;
   saving_ns: number | null;
@@ -373,6 +385,15 @@ export interface Syncs {
   waited_ns: number;
   op: string | null;
   op_waited_ns: number;
+}
+
+/** `exposed_ns` is the time in which the device did nothing but copy to or from the host. */
+export interface Copies {
+  rank: number;
+  device: string;
+  exposed_ns: number;
+  step_ns: number;
+  moved_bytes: number | null;
 }
 
 /** `after` and `before` are the source lines around the gap that cost most. */
