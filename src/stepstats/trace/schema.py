@@ -10,8 +10,8 @@ HOST_WORK_KINDS = ["op", "launch", "sync"]
 # Accelerator time. The one kind in neither group is "wait": a stream that stands still.
 DEVICE_KINDS = ["kernel", "copy", "memset", "collective"]
 
-# In `collectives`, the calls that only two ranks take part in.
-POINT_TO_POINT_CALLS = ["send", "recv", "permute"]
+# In `collectives`, the calls that go from one rank to another, and not through a whole group.
+POINT_TO_POINT_CALLS = ["send", "recv", "send_recv", "permute"]
 
 STEP_KINDS = ["train", "eval", "prefill", "decode", "mixed", "compile", "other"]
 

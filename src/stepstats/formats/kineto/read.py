@@ -10,7 +10,7 @@ from stepstats.dialects.gpu import driver
 from stepstats.dialects.pytorch import compiler, devices, frames
 from stepstats.dialects.pytorch import ops as meanings
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.formats import clock, step_finding, streams
+from stepstats.formats import clock, merged_ranks, step_finding, streams
 from stepstats.formats.codecs import json_events
 from stepstats.formats.kineto import events, facts, stacks
 from stepstats.formats.pytorch import memory as pytorch_memory
@@ -82,6 +82,7 @@ class Export:
     ) -> None:
         """A recording knows the kind of `accelerator`, such as "GPU", and has odd names itself."""
         decoded = events.decode(source, drop_odd_names)
+        merged_ranks.refuse(source, decoded.spans, decoded.calls)
         self.warnings, self.rank = decoded.warnings, decoded.rank
         spans, self._memory = (
             _on_clock(rows, decoded.base_ns, self.warnings)
