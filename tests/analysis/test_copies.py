@@ -32,7 +32,7 @@ def found(answer):
     return next((each for each in answer["findings"] if each["kind"] == "copies"), None)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [1, pytest.param(0, marks=pytest.mark.slow)])
 def test_only_copies_with_nothing_beside_them_hold_a_busy_device_up(tmp_path, seed):
     rng = random.Random(seed)
     copy_ns, kernel_ns = rng.randrange(4 * MS, 8 * MS), rng.randrange(8 * MS, 12 * MS)
@@ -49,6 +49,7 @@ def test_only_copies_with_nothing_beside_them_hold_a_busy_device_up(tmp_path, se
     assert found(summary(tmp_path / "c", copy_ns, MS, idle_ns=2 * copy_ns)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not REAL.exists(), reason="../shared/gpu_traces is absent")
 def test_a_real_job_with_offloaded_weights_is_held_up_by_its_copies():
     answer = stepstats.summary(REAL)

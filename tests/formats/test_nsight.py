@@ -51,7 +51,12 @@ def kernels(trace, *columns):
 
 @pytest.mark.parametrize(
     ("seed", "name"),
-    [(0, "step {}"), (1, "iteration{}"), (2, "train_step"), (3, "ProfilerStep#{}, op_id = 9")],
+    [
+        (0, "step {}"),
+        pytest.param(1, "iteration{}", marks=pytest.mark.slow),
+        (2, "train_step"),
+        pytest.param(3, "ProfilerStep#{}, op_id = 9", marks=pytest.mark.slow),
+    ],
 )
 def test_processes_become_ranks_with_steps_phases_and_devices(tmp_path, seed, name):
     rng = random.Random(seed)
