@@ -167,8 +167,8 @@ def _of_one_kind(
     """The steps of the kind that was asked for, or of that step's, or that takes most time."""
     own = pl.col("kind")
     # One rank that compiles holds up all. Otherwise most ranks decide, so that none is left out.
-    shared = pl.when((own == "compile").any()).then(pl.lit("compile"))
-    shared = shared.otherwise(own.drop_nulls().mode().sort().first())
+    commonest = own.drop_nulls().mode().sort().first()
+    shared = pl.when((own == "compile").any()).then(pl.lit("compile")).otherwise(commonest)
     kinds = steps.group_by("step").agg(kind=shared).with_columns(step_kind)
     steps = steps.drop("kind").join(kinds, on="step", maintain_order="left")
     asked = steps if step is None else steps.filter(step=step)
@@ -180,14 +180,14 @@ def _of_one_kind(
         .sort(~pl.col("has_work"), own == "compile", -pl.col("step_ns"), "kind")
     )
     if kind is None:
-        kind = found["kind"].first() or "other"
+        kind = str(found["kind"].first() or "other")
         if others := found[1:].filter("has_work")["kind"].to_list():
             notes.append(f"these are the {kind} steps; --kind chooses {' or '.join(others)}")
     elif kind not in found["kind"]:
         raise StepstatsError(
             f"there is no step of kind {kind!r}: the trace has {', '.join(found['kind'].head(8))}"
         )
-    return str(kind), steps.filter(kind=kind)
+    return kind, steps.filter(kind=kind)
 
 
 def _note_absences(steps: pl.DataFrame, notes: list[str]) -> int:

@@ -122,8 +122,8 @@ def _with_lengths(steps: pl.DataFrame, spans: pl.DataFrame, times: StepTimes) ->
     next. For a rank with no accelerator, both figures go by the markers.
     """
     extent_ns = pl.col("end_ns").max() - pl.col("start_ns").min()
-    active = spans.filter(is_device_work | communicates).group_by(STEP_KEY)
-    active = active.agg(active_ns=pl.when(is_device_work.any()).then(extent_ns))
+    work = spans.filter(is_device_work | communicates)
+    active = work.group_by(STEP_KEY).agg(active_ns=pl.when(is_device_work.any()).then(extent_ns))
     steps = steps.join(active, on=STEP_KEY, how="left")
     if steps["active_ns"].count():
         periods = times.periods.select(*STEP_KEY, period_ns=length_ns)
