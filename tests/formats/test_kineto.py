@@ -118,7 +118,8 @@ def test_one_graph_launch_owns_many_kernels_and_strays_still_count(tmp_path):
     )
     top = answer("top", path)
     assert {row["name"]: row["device_ns"] for row in top["rows"]} == {
-        "replay": 15000,
+        "k": 15000,
+        "replay": 0,
         "stray": 4000,
         "cuGraphLaunch": 0,
     }
@@ -179,7 +180,7 @@ def test_memory_carries_over_steps_and_a_failure_is_reported(tmp_path):
             "vectorized_elementwise_kernel<MulFunctor>",
         ),
         ("void at::native::(anonymous namespace)::softmax_warp<float, 7>(float*)", "softmax_warp"),
-        ("_ZN7cutlass6KernelINS_4gemm9SplitGemmILi64EEEEEvNT_6ParamsE", "Kernel<gemm>"),
+        ("_ZN7cutlass6KernelINS_4gemm9SplitGemmILi64EEEEEvNT_6ParamsE", "Kernel<SplitGemm>"),
         ("ncclKernel_AllReduce_RING(ncclDevComm*, unsigned long)", "ncclKernel_AllReduce_RING"),
         ("ampere_sgemm_128x64_nn", "ampere_sgemm_128x64_nn"),
         ("Memcpy HtoD (Pageable -> Device)", "Memcpy HtoD (Pageable -> Device)"),
