@@ -199,7 +199,7 @@ export interface Failure {
 export interface Finding {
   kind: string;
   title: string;
-  evidence: Input | Launches | Syncs | Copies | Python | Growth | Checkpoint | Kept | Donation | Fragmentation | Recompile | GraphBreak;
+  evidence: Input | Launches | Syncs | Collectives | Copies | Python | Growth | Checkpoint | Kept | Donation | Fragmentation | Recompile | GraphBreak;
   module: string | null;
   line: string | null;
   saving_ns: number | null;
@@ -385,6 +385,14 @@ export interface Syncs {
   waited_ns: number;
   op: string | null;
   op_waited_ns: number;
+}
+
+/** Of the device that spent least time in collectives with no compute beside them. */
+export interface Collectives {
+  rank: number;
+  device: string;
+  exposed_ns: number;
+  step_ns: number;
 }
 
 /** `exposed_ns` is the time in which the device did nothing but copy to or from the host. */

@@ -4,6 +4,7 @@ import polars as pl
 
 from stepstats.analysis.findings import (
     checkpoint,
+    collectives,
     compiling,
     copies,
     donation,
@@ -53,7 +54,8 @@ def _about_time(timed: Timed) -> list[Ranked | None]:
         return []
     checks = (waiting.for_input, waiting.for_launches, waiting.after_syncs)
     found = [check(trace, timed.gaps, times.observed_ns) for check in checks]
-    return [*found, copies.with_host(trace, times), outside.between_ops(trace, times)]
+    others = (collectives.exposed, copies.with_host, outside.between_ops)
+    return [*found, *(check(trace, times) for check in others)]
 
 
 def _by_kind(whole: Timed, by_kind: dict[str, Timed], measured: pl.DataFrame) -> list[Ranked]:

@@ -27,6 +27,15 @@ class Syncs(Wait):
     op_waited_ns: int
 
 
+class Collectives(TypedDict):
+    """Of the device that spent least time in collectives with no compute beside them."""
+
+    rank: int
+    device: str
+    exposed_ns: int
+    step_ns: int
+
+
 class Copies(TypedDict):
     """`exposed_ns` is the time in which the device did nothing but copy to or from the host."""
 
@@ -124,6 +133,7 @@ Evidence = (
     Input
     | Launches
     | Syncs
+    | Collectives
     | Copies
     | Python
     | Growth

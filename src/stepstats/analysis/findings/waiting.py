@@ -153,7 +153,7 @@ def _when(trace: Trace, waits: pl.DataFrame, rank: int) -> str:
     starts_ns = trace.steps.filter(rank=rank)["start_ns"].sort()
     step = starts_ns.search_sorted(waits["end_ns"]).alias("in_step")
     by_step = waits.group_by(step).agg(pl.col("idle_ns").sum())["idle_ns"].sort(descending=True)
-    count = int((by_step.cum_sum() < NEARLY_ALL * by_step.sum()).sum()) + 1
+    count = int((by_step.cum_sum() < NEARLY_ALL * int(by_step.sum())).sum()) + 1
     if 2 * count >= len(starts_ns):
         return "the step"
     return f"the time, nearly all of it in {count} of {len(starts_ns)} steps"
