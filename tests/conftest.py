@@ -5,6 +5,7 @@ import pytest
 
 # Workers share the cores, and threads that compete for them make timings erratic.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("POLARS_MAX_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 # By marker, the module that a test needs. The environment of the lowest versions has none of them.

@@ -30,8 +30,12 @@ def lowest():
 def test_the_tests_that_need_no_runtime_pass(lowest):
     files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in RUNTIME_FREE]
     # With CI set, they would ask for the programs that only the full environment has.
-    variables = {name: value for name, value in os.environ.items() if name != "CI"}
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    # They also get all of Polars' threads, on which an unordered result would show.
+    unset = ("CI", "POLARS_MAX_THREADS")
+    variables = {name: value for name, value in os.environ.items() if name not in unset}
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not slow"]
+    # These repeat the other tests' paths on many more files.
+    options += ["-k", "not (real or mutations or cut_file or gibibytes)"]
     succeed(lowest, "-m", "pytest", *options, *files, cwd=ROOT, env=variables)
 
 

@@ -88,6 +88,7 @@ def test_loader_workers_are_never_stopped_or_watched_and_can_use_polars(tmp_path
             def __len__(self):
                 return 4
             def __getitem__(self, index):
+                os.environ.pop("POLARS_MAX_THREADS", None)
                 import polars
                 assert sys.gettrace() is None and not torch.autograd._profiler_enabled()
                 assert signal.SIGCONT not in signal.sigpending()

@@ -168,7 +168,7 @@ def test_the_theme_follows_the_system_and_can_be_switched(browser, run):
 
 @pytest.mark.browser
 def test_names_from_a_trace_stay_text(browser, tmp_path):
-    evil = "<script>alert(1)<\x2fscript><img src=x onerror=alert(2)>\x1b[31m[bold]__proto__"
+    evil = "<script>alert(1)<\x2fscript><img src=x onerror=alert(2)>\x1b[31m__proto__[bold]"
     ops = pl.DataFrame(
         {"start_ns": [0, 100], "duration_ns": [90, 90], "node": [evil, "constructor"]}
     )

@@ -33,7 +33,7 @@ class Endings:
     def __init__(self, save: Callable[[], None], is_busy: Callable[[], bool]) -> None:
         """`save` is put off while `is_busy`, until `resume` is called."""
         self._save, self._is_busy = save, is_busy
-        self._exits, self._signals = Patches(), Patches()
+        self._at_exit, self._exits, self._signals = Patches(), Patches(), Patches()
         self._received: int | None = None
 
     @property
@@ -41,6 +41,9 @@ class Endings:
         return bool(self._signals)
 
     def watch_exits(self) -> None:
+        if not self._at_exit:
+            atexit.register(self._save)
+            self._at_exit.on_undo(functools.partial(atexit.unregister, self._save))
         if self._exits:
             return
         original = os._exit
@@ -54,8 +57,6 @@ class Endings:
                 original(status)
 
         self._exits.replace(os, "_exit", exit_now)
-        atexit.register(self._save)
-        self._exits.on_undo(functools.partial(atexit.unregister, self._save))
 
     def watch_signals(self) -> None:
         """Stand in for the default action of fatal signals. The job still sees the default."""
@@ -97,14 +98,16 @@ class Endings:
         if self._received is not None:
             self._on_signal(self._received, None)
 
-    def stop_watching_signals(self) -> None:
+    def stand_back(self) -> None:
+        """With nothing left to save, only an ordinary exit is still watched."""
         self._signals.undo()
+        self._exits.undo()
 
     def forget(self) -> None:
         """In a forked child."""
         self._received = None
-        self._signals.undo()
-        self._exits.undo()
+        self.stand_back()
+        self._at_exit.undo()
 
     def _on_signal(self, number: int, _: object) -> None:
         self._received = number

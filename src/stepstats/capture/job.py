@@ -213,7 +213,7 @@ class Job:
         self._endings.resume()
         # On another thread our handler has to stay. A signal still ends the job.
         if self.steps.finished and not self.steps.has_unsaved_steps and self.on_script_thread():
-            self._endings.stop_watching_signals()
+            self._endings.stand_back()
         self._guard_unsaved_steps()
         if self.steps.finished and not self._has_finished:
             self._has_finished = True
@@ -224,6 +224,7 @@ class Job:
     def _guard_unsaved_steps(self) -> None:
         can_watch = not self._endings.watches_signals and self.on_script_thread()
         if (can_watch or not self._has_told_of_unsaved) and self.steps.has_unsaved_steps:
+            self._endings.watch_exits()
             self.watch_signals()
             self.write_status()
 

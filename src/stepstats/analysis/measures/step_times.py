@@ -21,7 +21,7 @@ MIN_QUEUED_NS, MIN_QUEUED_SHARE = 1_000_000, 0.05
 # A lone step gets a warning if that wait was this share of it.
 MIN_WARNED_SHARE = 0.1
 # This many steps get one if their mean is this far above their median.
-MIN_UNEVEN_STEPS, MAX_MEAN_OVER_MEDIAN = 5, 2
+MIN_UNEVEN_STEPS, MAX_MEAN_OVER_MEDIAN = 10, 2
 _start, _end, _previous_end = pl.col("start_ns"), pl.col("end_ns"), pl.col("previous_end_ns")
 _SPAN = [*STEP_KEY, "start_ns", "end_ns"]
 

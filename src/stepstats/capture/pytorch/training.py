@@ -132,7 +132,6 @@ class Training:
 
         def on_event(frame: FrameType, event: str, _: Any) -> None:
             if event == "return":
-                self._updated_ns = None
                 if lends_tracer:
                     sys.settrace(tracer)
                 self._job.guarded(self._judge, frame.f_back, missed_ns)
@@ -147,6 +146,7 @@ class Training:
         job, updated, self._updating = self._job, self._updating, set()
         if job.unit != _UNIT:
             # A forked child trains with its parent's optimizer, or a Keras optimizer has appeared.
+            self._updated_ns = None
             self._restart(int(job.unit is not None))
             return
         if missed_ns:
@@ -160,6 +160,7 @@ class Training:
         if (step := job.steps.running) and verdict.optimizers > 1:
             step.boundary = f"one iteration, in which {verdict.optimizers} optimizers step"
         self._undecided_ns = None if verdict.ends else time.time_ns()
+        self._updated_ns = None
         if verdict.ends:
             job.next(TorchWindow)
         elif verdict.may_end:
