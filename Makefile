@@ -4,21 +4,24 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-slow test-versions lint bench messages web
+.PHONY: demo test test-quick test-slow test-all test-versions lint bench messages web
 
 demo: .venv/.demo
 	$(BIN)/stepstats record --force -o runs/demo examples/train_transformer.py
 	$(BIN)/stepstats report --force -o runs/demo.html runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not (slow or exhaustive)"
 
 test-quick: .venv/.dev
-	$(BIN)/pytest -n 2 -m "not (slow or torch or tensorflow or jax or onnx or browser)"
+	$(BIN)/pytest -n 2 -m "not (slow or exhaustive or torch or tensorflow or jax or onnx or browser)"
 
-# These two need micromamba, and keep the environments that they make in .environments_cache.
+# These three need micromamba, and keep the environments that they make in .environments_cache.
 test-slow: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not exhaustive"
+
+test-all: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-versions: .venv/.dev
 	$(BIN)/pytest -v --all-versions tests/capture/test_old_environments.py

@@ -25,6 +25,7 @@ def bare(tmp_path_factory):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_installs_then_reads_and_records_from_its_own_environment(origin, bare, tmp_path):
     if origin == "wheel":
         run(bare / "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)

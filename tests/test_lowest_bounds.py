@@ -33,9 +33,9 @@ def test_the_tests_that_need_no_runtime_pass(lowest):
     # They also get all of Polars' threads, on which an unordered result would show.
     unset = ("CI", "POLARS_MAX_THREADS")
     variables = {name: value for name, value in os.environ.items() if name not in unset}
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not slow"]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not (slow or exhaustive)"]
     # These repeat the other tests' paths on many more files.
-    options += ["-k", "not (real or mutations or cut_file or gibibytes)"]
+    options += ["-k", "not (real or mutations or cut_file)"]
     succeed(lowest, "-m", "pytest", *options, *files, cwd=ROOT, env=variables)
 
 

@@ -46,6 +46,7 @@ def line_of(function, text):
     return f"test_findings.py:{first + next(i for i, line in enumerate(lines) if text in line)}"
 
 
+@pytest.mark.exhaustive
 def test_the_example_is_healthy(tmp_path):
     script = ROOT / "examples" / "train_transformer.py"
     done = stepstats_process("record", "-o", tmp_path, "--skip", 0, "--steps", 4, "--exit", script)

@@ -190,6 +190,7 @@ def test_the_path_crosses_devices_and_goes_round_loops():
 @pytest.mark.parametrize(
     "name", [name for name, entry in expected().items() if entry.get("accelerator_busy_ns")]
 )
+@pytest.mark.exhaustive
 def test_real_gpu_traces_replay_within_three_percent(name):
     replay = stepstats.whatif(stepstats.load(SHARED / name), {})
     assert replay["replayed_ns"] == pytest.approx(replay["measured_ns"], rel=0.03)

@@ -171,6 +171,7 @@ with torch.no_grad():
 @pytest.mark.parametrize(("load_s", "kinds"), [(0.15, []), (0.8, ["python"])])
 @pytest.mark.slow
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_a_recorded_loop_on_a_simulated_device(tmp_path, load_s, kinds):
     require_program("g++")
     (tmp_path / "job.py").write_text(SCRIPT.format(tests=str(ROOT / "tests"), load_s=load_s))

@@ -161,7 +161,7 @@ def test_evaluation_in_the_window_does_not_count_and_a_later_spike_is_told(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("calls", "prefill_step"), [pytest.param(1, 0, marks=pytest.mark.slow), (3, 10)]
+    ("calls", "prefill_step"), [pytest.param(1, 0, marks=pytest.mark.exhaustive), (3, 10)]
 )
 def test_generation_has_a_prefill_decode_steps_and_a_cache(tmp_path, calls, prefill_step):
     trace = recorded(tmp_path, GENERATOR, "speak()\n" * calls)
@@ -251,7 +251,7 @@ def test_keras_fit_has_whole_steps_and_named_layers(tmp_path):
     job = Job(tmp_path, SETUP, script)
     parameter_bytes = json.loads(job.unharmed().stdout.splitlines()[0])
     trace = job.trace()
-    assert kinds(trace) == dict.fromkeys(range(2, 7), "train") | {12: "eval", 13: "eval"}
+    assert kinds(trace) == dict.fromkeys(range(2, 7), "train") | {7: "eval", 8: "eval"}
     training = trace.select(kind="train")
     products = training.ops.filter(op="aten::mm").select("module", "phase").unique()
     assert set(products.rows()) == {

@@ -77,6 +77,7 @@ def test_the_peak_is_true(python, recorded):
     assert allocator["peak_bytes"] == pytest.approx(true_bytes, rel=0.01)
 
 
+@pytest.mark.exhaustive
 def test_an_exception_ends_the_job_as_it_would_have_and_keeps_its_steps(python, tmp_path):
     plain = plain_run(python, "-c", FAILING)
     watched = stepstats_process("record", "-o", tmp_path / "run", "--", python, "-c", FAILING)
@@ -99,11 +100,13 @@ def would_install(python, package):
     return {added["metadata"]["name"] for added in json.loads(report)["install"]}
 
 
+@pytest.mark.exhaustive
 def test_the_extra_leaves_an_installed_pytorch_alone():
     added = would_install(OLDEST_PYTORCH.interpreter(), f"{ROOT}[torch]")
     assert "stepstats" in added and not added & {"torch", "numpy"}
 
 
+@pytest.mark.exhaustive
 def test_installing_leaves_polars_1_and_what_tensorflow_2_19_needs_alone():
     versions = {"protobuf": "5.29.6", "numpy": "2.1.3", "polars": "1.44.2"}
     pins = [f"{name}=={version}" for name, version in versions.items()]

@@ -135,6 +135,7 @@ def test_without_memory_events_the_peak_is_the_counters_and_says_so(tmp_path):
     assert any("reports no memory events" in warning for warning in job.trace().warnings)
 
 
+@pytest.mark.exhaustive
 def test_memory_that_another_thread_takes_is_a_warning(tmp_path):
     job = Job(
         tmp_path,
@@ -155,6 +156,7 @@ def test_memory_that_another_thread_takes_is_a_warning(tmp_path):
     assert "SIM:0's own counter says" in job.trace().warnings[0]
 
 
+@pytest.mark.exhaustive
 def test_a_second_device_has_its_kernels_and_its_peak(tmp_path):
     job = Job(
         tmp_path,
@@ -176,6 +178,7 @@ def test_a_second_device_has_its_kernels_and_its_peak(tmp_path):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.exhaustive
 def test_a_checkpoint_is_rerun_in_its_own_modules(tmp_path, reentrant):
     job = Job(
         tmp_path,

@@ -64,6 +64,7 @@ def test_the_jobs_own_handler_is_called_and_may_then_die_of_the_signal(tmp_path)
     assert job.steps() == [2, 3]
 
 
+@pytest.mark.exhaustive
 def test_a_handler_that_was_set_from_c_stays_in_place(tmp_path):
     setup = "import faulthandler, signal\nfaulthandler.register(signal.SIGTERM)\n"
     job = Job(tmp_path, setup, FOUR_STEPS, "signal.raise_signal(signal.SIGTERM); print('alive')")
@@ -89,6 +90,7 @@ def test_sigterm_still_ends_a_job_that_hangs_outside_python(tmp_path):
         assert launcher.wait(120) == -signal.SIGTERM
 
 
+@pytest.mark.exhaustive
 def test_sigkill_of_the_job_loses_only_the_open_window(tmp_path):
     source = "for _ in range(110): train(optimizer)\nos.kill(os.getpid(), signal.SIGKILL)"
     job = Job(tmp_path, TRAINING, source)

@@ -112,7 +112,9 @@ def test_loader_workers_are_never_stopped_or_watched_and_can_use_polars(tmp_path
     assert "data" in [phase["name"] for phase in summary["phases"]]
 
 
-@pytest.mark.parametrize("delay_s", [0.0005, 0.004, 0.03])
+@pytest.mark.parametrize(
+    "delay_s", [0.0005, *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (0.004, 0.03))]
+)
 def test_an_exception_from_a_signal_handler_reaches_the_job(tmp_path, delay_s):
     """The delays put it in different parts of our work at the end of a step."""
     job = Job(
@@ -229,6 +231,7 @@ def test_a_step_that_the_scaler_skips_is_still_one_step(tmp_path):
     assert ops.filter(op="Optimizer.step#SGD.step")["step"].to_list() == [2, 3, 5, 6]
 
 
+@pytest.mark.exhaustive
 def test_a_step_that_never_ends_is_given_up(tmp_path):
     job = Job(
         tmp_path,

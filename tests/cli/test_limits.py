@@ -28,6 +28,7 @@ def cap():
 
 
 @pytest.mark.parametrize(("start", "unit", "cause"), BOMBS.values(), ids=BOMBS)
+@pytest.mark.exhaustive
 def test_eight_gibibytes_of_it_are_refused(tmp_path, start, unit, cause):
     member = gzip.compress(unit * ((8 << 20) // len(unit)))
     (tmp_path / "x").write_bytes(gzip.compress(start) + member * 1024)

@@ -244,6 +244,7 @@ def tensorboard(tmp_path_factory):
         server.wait()
 
 
+@pytest.mark.exhaustive
 def test_tensorboard_serves_the_graph_and_each_step_under_the_same_names(tensorboard):
     runs, get = tensorboard
     assert "ranks/rank-1" in runs

@@ -85,6 +85,7 @@ def totals(ops, column="duration_ns"):
 
 @needs_shared
 @pytest.mark.parametrize("name", expected("xspace/"))
+@pytest.mark.exhaustive
 def test_real_files_before_and_after_converting(name, tmp_path):
     stepstats.convert(SHARED / name, tmp_path / "converted", to="pb")
     for path in (SHARED / name, tmp_path / "converted"):

@@ -81,6 +81,7 @@ def test_the_delayed_rank_is_named_with_what_it_was_doing(delayed):
 
 
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_a_balanced_job_has_no_straggler(tmp_path):
     found = stepstats.ranks(recorded_job(tmp_path, late_rank=-1))
     assert (found["stragglers"], found["matched_steps"]) == ([], [2, 3, 4, 5, 6])
@@ -88,6 +89,7 @@ def test_a_balanced_job_has_no_straggler(tmp_path):
 
 @pytest.mark.torch
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_torchrun(tmp_path):
     # Its store listens on every interface, so it gets a network that has only loopback.
     private = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
@@ -335,6 +337,7 @@ def test_ctrl_c_leaves_no_traceback_and_no_process(many):
         assert "Traceback" not in process.stderr.read()
 
 
+@pytest.mark.exhaustive
 def test_a_dask_cluster_gives_the_same_answer_though_a_worker_is_killed(many, tmp_path):
     from concurrent.futures import ThreadPoolExecutor
 

@@ -105,6 +105,7 @@ def test_bad_usage_is_refused_before_the_script_runs(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_compiled_training_step_is_compiled_no_more_often(tmp_path):
     source = """
     optimizer = torch.optim.Adam(model.parameters())
@@ -174,7 +175,6 @@ def test_the_scripts_own_profiler_keeps_working(tmp_path, training):
     result = record(tmp_path, source)
     assert (result.returncode, result.stdout.splitlines()[0]) == (0, "2"), result.stderr
     assert "another PyTorch profiler" in result.stderr
-    assert ("trains without a torch.optim optimizer" in result.stderr) != training
 
 
 @pytest.mark.slow

@@ -116,6 +116,7 @@ def test_torchrun_gives_one_run_with_every_rank(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_torchrun_can_also_start_stepstats(tmp_path):
     Job(tmp_path, MODEL, DISTRIBUTED)
     command = [*TORCHRUN, "--master-port", free_port(), "-m", "stepstats"]
@@ -129,6 +130,7 @@ def test_torchrun_can_also_start_stepstats(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_accelerate_launch(tmp_path):
     job = Job(tmp_path, TRAINING, LOOP)
     job.command = [PROGRAMS / "accelerate", "launch", "--cpu", "job.py"]
@@ -179,6 +181,7 @@ def test_machines_that_share_the_folder_make_one_recording_and_replace_it_whole(
 
 @pytest.mark.slow
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_a_second_script_of_one_command_gets_a_folder_of_its_own(tmp_path):
     job = Job(
         tmp_path, TRAINING, "for _ in range(8): train(optimizer, torch.ones(len(sys.argv), 16))"

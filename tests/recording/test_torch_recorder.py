@@ -152,6 +152,7 @@ def test_the_loss_is_bit_identical(name):
     assert recorder.run_metadata.step_stats.dev_stats[0].node_stats
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_model_stays_compiled(tmp_path):
     calls = {"compiled": 0, "ran": 0}
 
@@ -249,6 +250,7 @@ def test_a_recording_is_replaced_only_on_request(tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
 
 
+@pytest.mark.exhaustive
 def test_inductor_gives_graphs_before_and_after(tmp_path):
     model, x = torch.compile(nn.Sequential(nn.Linear(4, 8), nn.GELU())), torch.ones(3, 4)
     model(x).sum().backward()

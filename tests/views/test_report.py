@@ -270,5 +270,6 @@ def test_every_format_gets_a_report(browser, tmp_path):
         "xspace/tpu-inference.xplane.pb",
     ],
 )
+@pytest.mark.exhaustive
 def test_real_traces_get_a_report(browser, tmp_path, name):
     visit_every_view(browser, SHARED / name, tmp_path)

@@ -1,7 +1,8 @@
 """A fault of ours is a warning. An exception of the job's own always reaches the job."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -58,6 +59,15 @@ def reraise_the_jobs(error: BaseException) -> None:
     """For an `except` clause that is about to ignore `error`."""
     if is_the_jobs(error):
         raise error
+
+
+@contextmanager
+def ignoring(*kinds: type[BaseException]) -> Iterator[None]:
+    """As `contextlib.suppress`, but not for what a signal handler of the job's raises."""
+    try:
+        yield
+    except kinds as error:
+        reraise_the_jobs(error)
 
 
 def _handles_signal(frame: FrameType, caller: FrameType) -> bool:

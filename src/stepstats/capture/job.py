@@ -11,7 +11,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import Any
 
 from . import identity, raw
 from .endings import Endings
-from .faults import attempt, cause_of, reraise_the_jobs
+from .faults import attempt, cause_of, ignoring, reraise_the_jobs
 from .plan import Plan
 from .steps import Steps
 from .window import Call, ReadPeaks, Step, Window
@@ -174,7 +174,7 @@ class Job:
         except OSError:
             pass
         # Past sys.stderr and the warnings module, both of which the job may have changed.
-        with suppress(OSError):
+        with ignoring(OSError):
             os.write(2, f"stepstats: {' '.join(message.split())}\n".encode(errors="replace"))
 
     def _hook(self, module: str) -> None:
@@ -210,6 +210,9 @@ class Job:
     def _after_step(self) -> None:
         if not self._has_finished:
             self._note_place()
+            # A signal handler's exception may have come just before the last step was saved.
+            if self.steps.finished:
+                self.steps.flush()
         self._endings.resume()
         # On another thread our handler has to stay. A signal still ends the job.
         if self.steps.finished and not self.steps.has_unsaved_steps and self.on_script_thread():
@@ -234,7 +237,7 @@ class Job:
             if self.on_script_thread():
                 raise Finished(0)
             # An exception would end only this thread.
-            with suppress(OSError, ValueError):
+            with ignoring(OSError, ValueError):
                 sys.stdout.flush()
             os._exit(0)
 
@@ -286,5 +289,5 @@ class Job:
             "pid": os.getpid(),
             "advice": self.advice,
         }
-        with suppress(OSError):
+        with ignoring(OSError):
             (self._launch_folder / f"{STATUS_PREFIX}{self._name}").write_text(json.dumps(status))

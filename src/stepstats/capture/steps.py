@@ -137,10 +137,19 @@ class Steps:
         """Close the window, and save what is to be kept of it."""
         if (window := self._window) is None:
             return
+        was_tried = False
+
+        def close_and_save() -> None:
+            nonlocal was_tried
+            was_tried = True
+            self._close_and_save(window, error)
+
         try:
-            self._attempt(partial(self._close_and_save, window, error), *_to_keep(window))
+            self._attempt(close_and_save, *_to_keep(window))
         finally:
-            self._window = None
+            # If a signal handler raised before that, the profiler is still on.
+            if was_tried:
+                self._window = None
 
     def close(self) -> None:
         """The job is ending, or its steps turn out to be of another kind."""

@@ -15,7 +15,7 @@ import torch
 from .. import frames, places
 from ..job import Job
 from ..patches import Patches
-from . import calls, devices, hooks, internals, keras
+from . import calls, devices, hooks, internals
 from .calls import Iteration, ModelCall, Relation
 from .window import OBSERVER, Observer, TorchWindow
 
@@ -43,7 +43,7 @@ class Evaluation(Observer):
         # Where training switches gradients off, in any kept step and in this one.
         self._known_switches: set[places.Place] = set()
         self._switches_in_step: Counter[places.Place] = Counter()
-        # One that an optimizer passes once in a step. After the window it numbers the steps.
+        # The last that comes once in a step, as in an optimizer. It numbers later steps.
         self._counting_switch: places.Place | None = None
         self._may_begin = self._is_waiting = self._is_busy = self._awaits_switch = False
         self._iteration: Iteration | None = None
@@ -200,7 +200,7 @@ class Evaluation(Observer):
         if self.is_under_way or not (self._is_waiting or (step and step.kept)):
             return
         place = places.of(frames.caller(), _SWITCH_DEPTH)
-        if not self._is_waiting and _is_in_update():
+        if not self._is_waiting:
             self._switches_in_step[place] += 1
         elif place == self._counting_switch and not self.counts_by_updates:
             self._lookout.stop()
@@ -241,10 +241,7 @@ class _Lookout:
 
 
 def _is_in_update() -> bool:
-    return any(
-        frame.f_code is internals.OPTIMIZER_STEP or keras.is_update(frame)
-        for frame in frames.stack()
-    )
+    return any(frame.f_code is internals.OPTIMIZER_STEP for frame in frames.stack())
 
 
 def _key(call: ModelCall, place: places.Place) -> Any:

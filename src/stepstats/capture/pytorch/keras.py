@@ -3,7 +3,6 @@
 import functools
 import sys
 import weakref
-from types import FrameType
 from typing import Any
 
 import torch
@@ -44,10 +43,6 @@ def mark_updates(patches: Patches, owner: Any, job: Job) -> None:
             return original(self, *args, **kwargs)
 
     patches.replace(owner, "apply", apply)
-
-
-def is_update(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "apply" and frame.f_code.co_filename == __file__
 
 
 class _AsTorchOptimizer:

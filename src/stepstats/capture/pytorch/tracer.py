@@ -69,7 +69,8 @@ class Tracer:
         self.saw_update = self.saw_compiled_code = False
         self._census, self._files, self._listener = census, files, listener
         self._module_stack = [NOWHERE]
-        self._ranges: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A WeakSet's callback is Python code, in which a signal handler's exception would be lost.
+        self._ranges: set[weakref.ref[Any]] = set()
         self._active = False
         self._previous: Any = None
         self._previous_by_frame: dict[int, Any] = {}
@@ -129,7 +130,7 @@ class Tracer:
         self._on_call = self._on_module = trace_nothing
 
     def open_ranges(self) -> list[Any]:
-        return list(self._ranges)
+        return [one for reference in list(self._ranges) if (one := reference()) is not None]
 
     # An exception in a trace function would surface in the user's code, so these stay simple.
 
@@ -162,7 +163,7 @@ class Tracer:
                 self._enter_module(frame)
                 return self._on_module
             if code is internals.RANGE_ENTRY:
-                self._ranges.add(frame.f_locals["self"])
+                self._ranges.add(weakref.ref(frame.f_locals["self"], self._ranges.discard))
             elif code is internals.OPTIMIZER_STEP:
                 self.saw_update = True
                 self._census.before_update(frame.f_locals["args"][0])
