@@ -22,7 +22,7 @@ def results(
     try:
         import distributed
     except ImportError:
-        raise StepstatsError("--scheduler needs Dask: pip install 'stepstats[dask]'") from None
+        raise StepstatsError("--scheduler needs Dask: in a clone, pip install '.[dask]'") from None
     # Given no host, Dask would guess at one. Given a malformed one, it takes long to give up.
     if not _ADDRESS.fullmatch(address):
         raise StepstatsError(f"--scheduler takes an address like tcp://HOST:8786, not {address!r}")
