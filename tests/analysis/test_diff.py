@@ -275,6 +275,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.onnx
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_a_sleep_fails_the_gate_and_names_its_module(runs):
     done = stepstats_process("diff", runs / "base", runs / "slow", "--fail-over", "time=10%")
     assert done.returncode == 1

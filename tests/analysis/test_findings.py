@@ -379,6 +379,7 @@ def served(folder, lengths):
     return next(folder.glob("*.json"))
 
 
+@pytest.mark.exhaustive
 def test_an_arena_that_growing_shapes_fragment(tmp_path):
     lengths = range(4000, 7001, 600)
     profile = served(tmp_path / "growing", lengths)

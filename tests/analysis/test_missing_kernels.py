@@ -129,5 +129,6 @@ def test_memory_findings_stay_without_their_cost_in_time(tmp_path):
     ],
     ids=lambda path: path.name,
 )
+@pytest.mark.exhaustive
 def test_no_false_warning(path):
     assert not stepstats.summary(stepstats.load(path))["kernels_missing"]

@@ -11,7 +11,7 @@ from recorded_jobs import Job
 
 import stepstats
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 SETUP = """\
 import json, torch
@@ -147,7 +147,6 @@ def test_the_first_evaluation_after_the_window_is_kept(tmp_path):
     assert "median of 5 steps" in output("summary", tmp_path / "run", "--kind", "train")
 
 
-@pytest.mark.slow
 def test_evaluation_in_the_window_does_not_count_and_a_later_spike_is_told(tmp_path):
     trace = recorded(tmp_path, DISTILLING, SHORT_EPOCHS)
     assert "".join(kind[0] for kind in kinds(trace).values()) == "teeteeetetet"
@@ -195,7 +194,6 @@ def test_an_inference_step_has_all_the_models_of_an_iteration(tmp_path):
     assert per_step(trace, "aten::argmax") == [1] * 5
 
 
-@pytest.mark.slow
 def test_a_devices_higher_peak_outside_the_steps_is_told(tmp_path):
     script = """
     import simulated_device
@@ -211,7 +209,6 @@ def test_a_devices_higher_peak_outside_the_steps_is_told(tmp_path):
     assert warning.startswith("SIM:0's own counter reached 4.0 MiB in this run")
 
 
-@pytest.mark.slow
 def test_an_evaluation_after_the_window_that_runs_out_of_memory_is_reported(tmp_path):
     script = """
     import simulated_device
@@ -234,7 +231,6 @@ def test_an_evaluation_after_the_window_that_runs_out_of_memory_is_reported(tmp_
     assert trace.ops["module"][trace.failures["op_id"].item()] == "0.1"
 
 
-@pytest.mark.slow
 def test_keras_fit_has_whole_steps_and_named_layers(tmp_path):
     script = """
     import os

@@ -192,6 +192,7 @@ def test_kernel_names_are_shortened(name, short):
 
 @needs_shared
 @pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.exhaustive
 def test_figures_that_other_tools_give(tmp_path, converted):
     def load(name):
         path = SHARED / "kineto" / f"{name}.pt.trace.json.gz"

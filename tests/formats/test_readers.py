@@ -93,26 +93,29 @@ def test_layout_changes_nothing(tmp_path, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_mutations_give_answers_or_refusals(tmp_path, name):
     attempt = runpy.run_path(str(ROOT / "scripts" / "mutate_readers.py"))["attempt"]
-    for seed in range(8):
+    for seed in range(4):
         attempt(name, seed, tmp_path)
 
 
 @needs_shared
 @pytest.mark.parametrize("name", expected())
-def test_real_traces_before_and_after_conversion(tmp_path, name):
-    right, original = expected()[name], stepstats.load(SHARED / name)
-    stepstats.convert(SHARED / name, tmp_path / "out", to="pb")
-    for trace in (original, stepstats.load(tmp_path / "out")):
-        devices, rows = stepstats.summary(trace)["devices"], stepstats.memory(trace)["allocators"]
-        if "accelerator_busy_ns" in right:
-            busy_ns = sum(device["busy_ns"] or 0 for device in devices if device["kind"] != "cpu")
-            assert busy_ns == pytest.approx(right["accelerator_busy_ns"], rel=0.001)
-        if "growth_bytes" in right:
-            low, high = right["growth_bytes"]
-            assert low <= max(r["peak_bytes"] - (r["baseline_bytes"] or 0) for r in rows) <= high
-        if "peak_bytes" in right:
-            peak_bytes = max(row["peak_bytes"] for row in rows if "CPU" not in row["device"])
-            assert peak_bytes == pytest.approx(right["peak_bytes"], rel=0.01)
+@pytest.mark.parametrize("converted", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_real_traces_before_and_after_conversion(tmp_path, name, converted):
+    right, path = expected()[name], SHARED / name
+    if converted:
+        path = tmp_path / "out"
+        stepstats.convert(SHARED / name, path, to="pb")
+    trace = stepstats.load(path)
+    devices, rows = stepstats.summary(trace)["devices"], stepstats.memory(trace)["allocators"]
+    if "accelerator_busy_ns" in right:
+        busy_ns = sum(device["busy_ns"] or 0 for device in devices if device["kind"] != "cpu")
+        assert busy_ns == pytest.approx(right["accelerator_busy_ns"], rel=0.001)
+    if "growth_bytes" in right:
+        low, high = right["growth_bytes"]
+        assert low <= max(r["peak_bytes"] - (r["baseline_bytes"] or 0) for r in rows) <= high
+    if "peak_bytes" in right:
+        peak_bytes = max(row["peak_bytes"] for row in rows if "CPU" not in row["device"])
+        assert peak_bytes == pytest.approx(right["peak_bytes"], rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,7 @@ GREEDY = {
 
 
 @pytest.mark.parametrize("name", GREEDY)
+@pytest.mark.exhaustive
 def test_a_small_file_cannot_demand_much(save, name):
     path = save(GREEDY[name])
     tracemalloc.start()

@@ -108,6 +108,7 @@ def test_tensorflow_kernels_count_towards_their_ops():
 
 
 @pytest.mark.tensorflow
+@pytest.mark.exhaustive
 def test_tensorflow_on_a_cpu(tmp_path):
     trace = profiled(TENSORFLOW, tmp_path)
     assert trace.steps["step"].to_list() == [5, 6, 7]

@@ -297,6 +297,7 @@ def many(tmp_path_factory):
     return folder
 
 
+@pytest.mark.exhaustive
 def test_workers_are_safe_in_a_script_with_no_main_guard(many, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

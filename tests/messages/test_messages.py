@@ -87,7 +87,11 @@ def python(code):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("imports", [(OURS, THEIRS), (THEIRS, OURS)], ids=["before", "after"])
+@pytest.mark.parametrize(
+    "imports",
+    [(OURS, THEIRS), pytest.param((THEIRS, OURS), marks=pytest.mark.exhaustive)],
+    ids=["before", "after"],
+)
 @pytest.mark.tensorflow
 def test_imports_beside_tensorflow(imports):
     assert python("\n".join([*imports, EXCHANGE])) == "cpu"

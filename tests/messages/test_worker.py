@@ -68,6 +68,7 @@ def ask_a_worker(outer_namespace):
     del server
 
 
+@pytest.mark.exhaustive
 def test_the_switches_turn_a_workers_outputs_on_and_off():
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], check=False).returncode:
         pytest.skip("cannot make a network namespace")

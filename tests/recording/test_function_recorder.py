@@ -401,6 +401,7 @@ def counted(tmp_path_factory):
     return tmp_path, done.stdout
 
 
+@pytest.mark.exhaustive
 def test_the_allocators_peak_is_read_but_never_reset(counted):
     folder, printed = counted
     users_peak = int(printed.split()[-1])
@@ -412,6 +413,7 @@ def test_the_allocators_peak_is_read_but_never_reset(counted):
     assert (4 + 1 + 2) << 20 <= peaks[1] <= (4 + 2 * (1 + 2)) << 20
 
 
+@pytest.mark.exhaustive
 def test_out_of_memory(counted):
     tmp_path, printed = counted
     assert printed.count("Current usage from device") == 2

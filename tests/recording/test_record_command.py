@@ -79,6 +79,7 @@ def test_calls_before_training_are_not_its_steps(tmp_path):
     assert answer("summary", tmp_path / "run")["steps"] == 2
 
 
+@pytest.mark.exhaustive
 def test_too_few_steps_says_what_to_do(tmp_path):
     result = record(tmp_path, TRAIN, "2")
     assert result.returncode == 0
@@ -199,6 +200,7 @@ def demo(tmp_path_factory):
 @pytest.mark.parametrize(
     "command", ["summary", "memory", "top", "top --by module", "top --by node", "top --by line"]
 )
+@pytest.mark.exhaustive
 def test_piped_output_is_plain_and_fits_80_columns(demo, command):
     result = stepstats_process(*command.split(), demo, env={**os.environ, "COLUMNS": "200"})
     lines = result.stdout.splitlines()

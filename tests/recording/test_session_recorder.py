@@ -269,6 +269,7 @@ def plain_process(tmp_path_factory):
     return folder, [json.loads(line) for line in result.stdout.splitlines()]
 
 
+@pytest.mark.exhaustive
 def test_a_real_failure_is_explained_in_warm_up_too(plain_process):
     folder, (_, *printed) = plain_process
     notes = [added[0] for added in printed]
@@ -363,6 +364,7 @@ def test_record_catches_a_scripts_calls_in_one_window_and_then_lets_go(script):
     assert stepstats.load(out).ops.filter(node="count")["step"].to_list() == [1, 2]
 
 
+@pytest.mark.exhaustive
 def test_record_adds_only_capture_and_the_standard_library_to_the_job(script, plain_process):
     (_, recorded_facts), (_, (plain_facts, *_)) = script, plain_process
     added = set(recorded_facts["modules"]) - set(plain_facts["modules"])

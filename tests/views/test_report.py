@@ -252,6 +252,7 @@ def visit_every_view(browser, path, tmp_path):
 
 
 @pytest.mark.browser
+@pytest.mark.exhaustive
 def test_every_format_gets_a_report(browser, tmp_path):
     files = sorted((FIXTURES / "traces").iterdir())
     traces = [path for path in files if path.suffix != ".onnx"]
