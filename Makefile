@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiling all of the runtimes' modules takes minutes, so Python is left to compile those it uses.
 INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-slow test-all test-versions lint bench messages web
@@ -11,17 +12,17 @@ demo: .venv/.demo
 	$(BIN)/stepstats report --force -o runs/demo.html runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not (slow or exhaustive)"
+	$(PYTEST) -m "not (slow or exhaustive)"
 
 test-quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not (slow or exhaustive or torch or tensorflow or jax or onnx or browser)"
 
 # These three need micromamba, and keep the environments that they make in .environments_cache.
 test-slow: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not exhaustive"
+	$(PYTEST) -m "slow and not exhaustive"
 
 test-all: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
 
 test-versions: .venv/.dev
 	$(BIN)/pytest -v --all-versions tests/capture/test_old_environments.py

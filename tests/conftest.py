@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that no worker is left alone with one at the end."""
+    long = {item.path for item in items if any(map(item.get_closest_marker, RUNTIMES))}
+    items.sort(key=lambda item: (item.path.name != "test_lowest_bounds.py", item.path not in long))
+
+
 def pytest_runtest_setup(item):
     for marker, module in RUNTIMES.items():
         if item.get_closest_marker(marker) and not find_spec(module):

@@ -39,6 +39,7 @@ def test_the_tests_that_need_no_runtime_pass(lowest):
     succeed(lowest, "-m", "pytest", *options, *files, cwd=ROOT, env=variables)
 
 
+@pytest.mark.exhaustive
 def test_a_job_is_recorded_as_with_the_newest_libraries(lowest, tmp_path):
     job = [OLDEST_PYTORCH.interpreter(), ROOT / "examples" / "train_transformer.py", "--layers=1"]
 

@@ -179,6 +179,7 @@ def test_generation_has_a_prefill_decode_steps_and_a_cache(tmp_path, calls, pref
     assert len(answer["warnings"]) == (calls == 1)
 
 
+@pytest.mark.exhaustive
 def test_an_inference_step_has_all_the_models_of_an_iteration(tmp_path):
     pipeline = """
     encoder, scorer, squash = stack(8, 16), stack(16, 4, 4), nn.Sigmoid()
@@ -194,6 +195,7 @@ def test_an_inference_step_has_all_the_models_of_an_iteration(tmp_path):
     assert per_step(trace, "aten::argmax") == [1] * 5
 
 
+@pytest.mark.exhaustive
 def test_a_devices_higher_peak_outside_the_steps_is_told(tmp_path):
     script = """
     import simulated_device

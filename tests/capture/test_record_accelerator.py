@@ -127,6 +127,7 @@ def test_without_kernels_the_times_are_said_to_be_the_hosts(tmp_path):
     assert allocator(job.trace())["peak_bytes"] == peak_bytes
 
 
+@pytest.mark.exhaustive
 def test_without_memory_events_the_peak_is_the_counters_and_says_so(tmp_path):
     job = Job(tmp_path, SETUP, "simulated_device.report_memory(False)", TRAIN, LOOP)
     peak_bytes = printed(job.recorded())
@@ -203,6 +204,7 @@ def test_a_checkpoint_is_rerun_in_its_own_modules(tmp_path, reentrant):
     assert not ops.filter(op="aten::mm", phase="backward")["module"].has_nulls()
 
 
+@pytest.mark.exhaustive
 def test_a_recorder_has_the_devices_peak_too(tmp_path):
     job = Job(
         tmp_path,

@@ -46,6 +46,7 @@ def test_a_signal_keeps_the_finished_steps_and_leaves_no_process(tmp_path, numbe
     assert sorted(path.name[:11] for path in job.out.iterdir()) == ["step-000002", "step-000003"]
 
 
+@pytest.mark.exhaustive
 def test_the_jobs_own_handler_is_called_and_may_then_die_of_the_signal(tmp_path):
     job = Job(
         tmp_path,
@@ -71,6 +72,7 @@ def test_a_handler_that_was_set_from_c_stays_in_place(tmp_path):
     assert job.unharmed().stdout.startswith("alive")
 
 
+@pytest.mark.exhaustive
 def test_sigterm_still_ends_a_job_that_hangs_outside_python(tmp_path):
     """Locking a mutex twice waits for ever, as a collective does whose peer has died."""
     job = Job(

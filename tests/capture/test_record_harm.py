@@ -172,6 +172,7 @@ def test_frozen_objects_are_counted_and_stay_frozen(tmp_path):
     assert held.filter(category="parameter")["bytes"].sum() == 4 * (17 * 32 + 33)
 
 
+@pytest.mark.exhaustive
 def test_the_jobs_own_tracer_and_profiler_are_still_there_afterwards(tmp_path):
     job = Job(
         tmp_path,
@@ -193,6 +194,7 @@ def test_the_jobs_own_tracer_and_profiler_are_still_there_afterwards(tmp_path):
     assert job.steps() == KEPT
 
 
+@pytest.mark.exhaustive
 def test_a_range_around_the_whole_run_and_odd_names_do_no_harm(tmp_path):
     job = Job(
         tmp_path,

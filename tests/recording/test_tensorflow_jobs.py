@@ -135,6 +135,7 @@ def waited_ns(trace):
     return finding["saving_ns"]
 
 
+@pytest.mark.exhaustive
 def test_losses_are_those_of_a_plain_run(job):
     plain = job.plain(env=ENVIRONMENT | {"CASES": " ".join(COMPARED)})
     assert len(plain.stdout.splitlines()) == len(COMPARED), plain.stderr
