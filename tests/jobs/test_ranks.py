@@ -387,7 +387,7 @@ def test_a_scheduler_that_cannot_be_used_gets_a_clear_message(many, monkeypatch)
         with pytest.raises(stepstats.StepstatsError, match="takes an address"):
             stepstats.ranks(many, scheduler="127.0.0.1:port")
         monkeypatch.setitem(sys.modules, "distributed", None)
-        with pytest.raises(stepstats.StepstatsError, match=r"stepstats\[dask\]"):
+        with pytest.raises(stepstats.StepstatsError, match=r"\.\[dask\]"):
             stepstats.ranks(many, scheduler=address)
 
 
