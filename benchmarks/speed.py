@@ -74,7 +74,7 @@ for table in ("CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME", "NVTX
         pass
 """
 BARE_PICKLE = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
-LIBRARIES = "import polars, numpy, pyarrow, ptars, msgspec, google.protobuf, typer, rich.console"
+LIBRARIES = "import polars, numpy, pyarrow, ptars, msgspec, google.protobuf, click, rich.console"
 
 
 class Input(NamedTuple):

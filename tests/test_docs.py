@@ -4,7 +4,6 @@ import re
 from types import ModuleType
 
 import pytest
-import typer
 from helpers import ROOT
 
 import stepstats
@@ -14,7 +13,6 @@ from stepstats.formats import readers
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REFERENCE = ROOT / "docs" / "reference"
 ARCHITECTURE = ROOT / "docs" / "architecture.md"
-PROGRAM = typer.main.get_command(app)
 
 
 def prose(page):
@@ -68,19 +66,19 @@ def test_pages_that_the_code_names_exist():
     assert not [name for name in named if not (ROOT / name).exists()]
 
 
-@pytest.mark.parametrize("name", PROGRAM.commands)
+@pytest.mark.parametrize("name", app.commands)
 def test_each_command_has_a_section_with_its_options(name):
     page = (REFERENCE / "commands.md").read_text()
     section = page.partition(f"\n## {name}\n")[2].partition("\n## ")[0]
     assert f"stepstats {name} " in section
-    documented, real = options_in(section), spellings(PROGRAM.commands[name])
+    documented, real = options_in(section), spellings(app.commands[name])
     assert not [names for names in real if not names & documented]
     assert documented <= set().union(*real)
 
 
 def test_the_reference_has_every_spelling_of_every_option():
     documented = options_in((REFERENCE / "commands.md").read_text())
-    for command in (PROGRAM, *PROGRAM.commands.values()):
+    for command in (app, *app.commands.values()):
         assert set().union(*spellings(command)) <= documented
 
 

@@ -64,5 +64,5 @@ def test_no_extra_asks_for_a_version_of_a_runtime():
 def test_help_imports_no_table_library():
     command = [sys.executable, "-X", "importtime", "-m", "stepstats", "--help"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "typer" in imports
+    assert "click" in imports
     assert not any(library in imports for library in ("polars", "pyarrow", "numpy"))

@@ -161,4 +161,4 @@ def test_loading_the_plugin_imports_nothing_heavy(tmp_path):
     modules = set(run_python(tmp_path, code).split())
     ours = {name for name in modules if name.startswith("stepstats")}
     assert ours == {"stepstats", "stepstats.testing", "stepstats.testing.plugin"}
-    assert not modules & {"polars", "numpy", "google.protobuf", "rich", "typer", "torch"}
+    assert not modules & {"polars", "numpy", "google.protobuf", "rich", "click", "torch"}

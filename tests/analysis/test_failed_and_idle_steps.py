@@ -4,8 +4,8 @@ import random
 
 import polars as pl
 import pytest
+from click.testing import CliRunner
 from helpers import output
-from typer.testing import CliRunner
 
 import stepstats
 from stepstats.cli.main import app

@@ -10,8 +10,8 @@ from functools import partial
 
 import polars as pl
 import pytest
+from click.testing import CliRunner
 from helpers import FIXTURES, answer, output
-from typer.testing import CliRunner
 
 import stepstats
 from stepstats.analysis.plan import subject

@@ -8,25 +8,23 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from stepstats.cli.parsing import Argument, Option
 
 TracePath = Annotated[
     Path,
-    typer.Argument(
-        metavar="TRACE", help="A trace file, or a folder or archive of them.", readable=False
-    ),
+    Argument(metavar="TRACE", help="A trace file, or a folder or archive of them."),
 ]
-Step = Annotated[int | None, typer.Option("--step", help="Only this step.")]
-Rank = Annotated[int | None, typer.Option("--rank", help="Only this rank.")]
+Step = Annotated[int | None, Option("--step", help="Only this step.")]
+Rank = Annotated[int | None, Option("--rank", help="Only this rank.")]
 Kind = Annotated[
-    str | None, typer.Option("--kind", help="Only steps of this kind, such as train or eval.")
+    str | None, Option("--kind", help="Only steps of this kind, such as train or eval.")
 ]
 Model = Annotated[
     Path | None,
-    typer.Option("--model", help="For an ONNX Runtime profile: the model, for edges and memory."),
+    Option("--model", help="For an ONNX Runtime profile: the model, for edges and memory."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]
+AsJson = Annotated[bool, Option("--json", help="Print the answer as JSON.")]
+Force = Annotated[bool, Option("--force", help="Replace what is already there.")]
 
 PIPED_WIDTH = 80
 MAX_WIDTH = 120

@@ -1,37 +1,35 @@
 """`stepstats diff`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import stepstats
 from stepstats.cli.common import AsJson, Kind, Rank, Step, deliver, emit, tell
+from stepstats.cli.parsing import Argument, Option
 from stepstats.errors import StepstatsError
 
 SCREENFUL = 15
 
 
 def diff(
-    base: Annotated[Path, typer.Argument(help="The trace before the change.", readable=False)],
-    new: Annotated[Path, typer.Argument(help="The trace after it.", readable=False)],
-    by: Annotated[str, typer.Option(help="module, op, node or kind.")] = "module",
+    base: Annotated[Path, Argument(metavar="BASE", help="The trace before the change.")],
+    new: Annotated[Path, Argument(metavar="NEW", help="The trace after it.")],
+    by: Annotated[str, Option(help="module, op, node or kind.")] = "module",
     fail_over: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             metavar="BUDGET",
             help="Exit 1 over a rise (time=10%, memory=+50MiB) or a total (time=120ms, "
             "memory=8GiB). Repeatable.",
         ),
     ] = None,
     markdown: Annotated[
-        bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")
+        bool, Option("--markdown", help="Print Markdown, for a pull request.")
     ] = False,
     limit: Annotated[
         int | None,
-        typer.Option(
-            min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."
-        ),
+        Option(min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."),
     ] = None,
     step: Step = None,
     rank: Rank = None,
@@ -57,7 +55,7 @@ def diff(
     for budget in exceeded:
         tell(budget["reason"])
     if exceeded:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _budgets(texts: list[str]) -> dict[str, list[str]]:

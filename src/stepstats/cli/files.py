@@ -4,24 +4,23 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 import stepstats
 from stepstats.cli.common import AsJson, Force, Kind, Model, Rank, Step, TracePath, emit, tell
+from stepstats.cli.parsing import Option
 from stepstats.errors import StepstatsError
 from stepstats.trace import units
 
 if TYPE_CHECKING:
     from stepstats.formats.convert import Converted
 
-Out = Annotated[Path, typer.Option("--out", "-o", help="Where to write.")]
+Out = Annotated[Path, Option("--out", "-o", help="Where to write.")]
 
 
 def report(
     trace: TracePath,
     out: Out,
     base: Annotated[
-        Path | None, typer.Option(metavar="TRACE", help="An earlier trace, to show what changed.")
+        Path | None, Option(metavar="TRACE", help="An earlier trace, to show what changed.")
     ] = None,
     step: Step = None,
     rank: Rank = None,
@@ -50,7 +49,7 @@ def convert(
     trace: TracePath,
     to: Annotated[
         str,
-        typer.Option(
+        Option(
             help="chrome (for Perfetto), pprof, tensorboard or parquet; or RunMetadata as pb, "
             "pbtxt, json or delimited."
         ),

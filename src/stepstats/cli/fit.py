@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import stepstats
 from stepstats.cli.common import AsJson, Kind, Rank, Step, deliver
+from stepstats.cli.parsing import Argument, Option
 from stepstats.errors import StepstatsError
 from stepstats.trace import units
 
@@ -17,14 +16,12 @@ SIZED_TRACE = re.compile(r"(\d{1,20})=(.+)")
 def fit(
     recordings: Annotated[
         list[str],
-        typer.Argument(metavar="SIZE=TRACE...", help="The same step at two or three sizes."),
+        Argument(metavar="SIZE=TRACE...", help="The same step at two or three sizes."),
     ],
-    at: Annotated[
-        int | None, typer.Option(metavar="SIZE", help="Predict the peak at this size.")
-    ] = None,
+    at: Annotated[int | None, Option(metavar="SIZE", help="Predict the peak at this size.")] = None,
     memory: Annotated[
         str | None,
-        typer.Option(metavar="BYTES", help="Find the largest size that fits, such as in 16GiB."),
+        Option(metavar="BYTES", help="Find the largest size that fits, such as in 16GiB."),
     ] = None,
     step: Step = None,
     rank: Rank = None,

@@ -4,18 +4,15 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import stepstats
 from stepstats.cli.common import AsJson, Kind, Rank, deliver, emit, tell
+from stepstats.cli.parsing import Argument, Option
 
 Recording = Annotated[
     Path,
-    typer.Argument(
-        metavar="DIR", help="A recording's folder, or an archive of it.", readable=False
-    ),
+    Argument(metavar="DIR", help="A recording's folder, or an archive of it."),
 ]
-Limit = Annotated[int, typer.Option(min=0, help="In JSON, only each rank's last so many steps.")]
+Limit = Annotated[int, Option(min=0, help="In JSON, only each rank's last so many steps.")]
 
 
 def history(

@@ -4,22 +4,29 @@ import atexit
 import gc
 import io
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from stepstats.cli import diff, files, fit, history, plan, query, questions, ranks, record, roofline
 from stepstats.cli.common import tell
+from stepstats.cli.parsing import Command
 from stepstats.errors import StepstatsError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_InOrder, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(
+    package_name="stepstats", message="stepstats %(version)s", help="Print the version."
 )
-app.command(cls=record.Command)(record.record)
+def app() -> None:
+    """Where a machine-learning step's time and memory went."""
+
+
+app.add_command(record.Command(record.record))
 for command in (
     questions.summary,
     questions.top,
@@ -36,24 +43,7 @@ for command in (
     files.report,
     files.convert,
 ):
-    app.command()(command)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"stepstats {version('stepstats')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Where a machine-learning step's time and memory went."""
+    app.add_command(Command(command))
 
 
 def main() -> None:

@@ -1,30 +1,30 @@
 """The `plan` command."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
-
-import typer
 
 import stepstats
 from stepstats.cli.common import AsJson, Force, Rank, Step, deliver, tell
 from stepstats.cli.fit import SIZED_TRACE, memory_bytes_in, paths_by_size
+from stepstats.cli.parsing import Argument, Option
 from stepstats.errors import StepstatsError
 
 
 def plan(
     recordings: Annotated[
         list[str],
-        typer.Argument(
+        Argument(
             metavar="TRACE | SIZE=TRACE...",
             help="A training job, or with --at, the same at two or three sizes.",
         ),
     ],
     memory: Annotated[
-        str | None, typer.Option(metavar="BYTES", help="What it must fit in, such as 24GiB.")
+        str | None, Option(metavar="BYTES", help="What it must fit in, such as 24GiB.")
     ] = None,
-    at: Annotated[int | None, typer.Option(metavar="SIZE", help="Plan for this size.")] = None,
+    at: Annotated[int | None, Option(metavar="SIZE", help="Plan for this size.")] = None,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Write the plan here, as Python.")
+        Path | None, Option("--out", "-o", help="Write the plan here, as Python.")
     ] = None,
     force: Force = False,
     step: Step = None,
@@ -53,7 +53,7 @@ def plan(
         write_atomically(out, code.encode())
     deliver(answer, "plan", as_json)
     if answer["lowest"]:
-        raise typer.Exit(1)
+        sys.exit(1)
     if out and not code:
         raise StepstatsError(f"{out} was not written, since this trace gives no code")
     if out:

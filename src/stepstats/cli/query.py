@@ -2,17 +2,16 @@
 
 from typing import Annotated
 
-import typer
-
 import stepstats
 from stepstats.cli.common import AsJson, Kind, Model, Rank, Step, TracePath, deliver
+from stepstats.cli.parsing import Argument
 
 
 def query(
     trace: TracePath,
     sql: Annotated[
         str,
-        typer.Argument(
+        Argument(
             metavar="SQL",
             help="Over steps, ops, allocations and the other tables, which SHOW TABLES lists.",
         ),

@@ -2,15 +2,14 @@
 
 from typing import Annotated
 
-import typer
-
 import stepstats
 from stepstats.cli.common import AsJson, Kind, Model, Rank, Step, TracePath, deliver
+from stepstats.cli.parsing import Option
 from stepstats.errors import StepstatsError
 
 Limit = Annotated[
     int | None,
-    typer.Option(min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."),
+    Option(min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."),
 ]
 
 
@@ -29,7 +28,7 @@ def summary(
 
 def top(
     trace: TracePath,
-    by: Annotated[str, typer.Option(help="op, node, module, phase, line, kernel or class.")] = "op",
+    by: Annotated[str, Option(help="op, node, module, phase, line, kernel or class.")] = "op",
     limit: Limit = None,
     step: Step = None,
     rank: Rank = None,
@@ -73,7 +72,7 @@ def whatif(
     trace: TracePath,
     speedup: Annotated[
         list[str],
-        typer.Option(
+        Option(
             metavar="PATTERN=FACTOR",
             help="A glob over module, op, kernel or phase names, and how much faster. Repeatable.",
         ),

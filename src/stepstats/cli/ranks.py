@@ -4,19 +4,16 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import stepstats
 from stepstats.cli.common import AsJson, Kind, Step, deliver
+from stepstats.cli.parsing import Argument, Option
 
 
 def ranks(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="The traces of all ranks.", readable=False)
-    ],
+    folder: Annotated[Path, Argument(metavar="DIR", help="The traces of all ranks.")],
     scheduler: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Read the files on this Dask cluster."),
+        Option(metavar="ADDRESS", help="Read the files on this Dask cluster."),
     ] = None,
     step: Step = None,
     kind: Kind = None,

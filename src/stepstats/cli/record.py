@@ -6,81 +6,81 @@ import math
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
+import click
 
 from stepstats.capture.triggers import MAX_WINDOWS, Wanted
+from stepstats.cli import parsing
 from stepstats.cli.common import Force
+from stepstats.cli.parsing import Argument, Option
 from stepstats.errors import StepstatsError
 
 # With these, Python would not load capture.
 _ISOLATING_FLAGS = ("-E", "-I", "-S")
 
 
-class Command(typer.core.TyperCommand):
+class Command(parsing.Command):
     """What follows a script is the script's own. A model takes no arguments, so ours can follow."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.allow_interspersed_args = False
         named, _, _ = self.make_parser(ctx).parse_args(list(args))
         ctx.allow_interspersed_args = _is_model(str(named.get("script")))
-        own_count = len(args) - len(named.get("arguments") or ()) - 1
+        arguments = named.get("arguments")
+        own_count = len(args) - (len(arguments) if isinstance(arguments, tuple) else 0) - 1
         ctx.meta["after_dashes"] = own_count > 0 and args[own_count - 1] == "--"
         return super().parse_args(ctx, args)
 
 
 def record(
-    context: typer.Context,
     script: Annotated[
         str,
-        typer.Argument(
+        Argument(
             metavar="-- COMMAND", help="Any command. Without --, a Python script or an .onnx model."
         ),
     ],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")
+        list[str] | None, Argument(metavar="[ARGS]...", help="Its arguments.")
     ] = None,
     *,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to record into.")],
-    as_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
-    skip: Annotated[int, typer.Option(min=0, help="Warm-up steps to pass over.")] = 2,
-    steps: Annotated[int, typer.Option(min=1, help="Steps to keep.")] = 5,
+    out: Annotated[Path, Option("--out", "-o", help="The folder to record into.")],
+    as_module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
+    skip: Annotated[int, Option(min=0, help="Warm-up steps to pass over.")] = 2,
+    steps: Annotated[int, Option(min=1, help="Steps to keep.")] = 5,
     exit_when_done: Annotated[
-        bool, typer.Option("--exit", help="End the script after the last step that is kept.")
+        bool, Option("--exit", help="End the script after the last step that is kept.")
     ] = False,
     until_oom: Annotated[
-        bool, typer.Option("--until-oom", help="Report a shortage of memory in any step.")
+        bool, Option("--until-oom", help="Report a shortage of memory in any step.")
     ] = False,
-    history: Annotated[bool, typer.Option(help="Keep a log of every step of the run.")] = True,
+    history: Annotated[bool, Option(help="Keep a log of every step of the run.")] = True,
     every: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Record again every N steps.")
+        int | None, Option(min=1, metavar="N", help="Record again every N steps.")
     ] = None,
     when_slower: Annotated[
         float | None,
-        typer.Option(
-            metavar="FACTOR", help="Record again when steps take this many times as long."
-        ),
+        Option(metavar="FACTOR", help="Record again when steps take this many times as long."),
     ] = None,
     when_grown: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="Record again when memory has grown by this much."),
+        Option(metavar="SIZE", help="Record again when memory has grown by this much."),
     ] = None,
     max_windows: Annotated[
-        int, typer.Option(min=0, help="How often each of those, or DIR/record-now, records again.")
+        int, Option(min=0, help="How often each of those, or DIR/record-now, records again.")
     ] = MAX_WINDOWS,
-    timeline: Annotated[bool, typer.Option(help="Fill step_stats.")] = True,
-    costs: Annotated[bool, typer.Option(help="Fill cost_graph.")] = True,
+    timeline: Annotated[bool, Option(help="Fill step_stats.")] = True,
+    costs: Annotated[bool, Option(help="Fill cost_graph.")] = True,
     partition_graphs: Annotated[
-        bool, typer.Option(help="Fill partition_graphs and function_graphs.")
+        bool, Option(help="Fill partition_graphs and function_graphs.")
     ] = True,
-    oom_report: Annotated[bool, typer.Option(help="Explain an out-of-memory error.")] = True,
+    oom_report: Annotated[bool, Option(help="Explain an out-of-memory error.")] = True,
     dims: Annotated[
         list[str] | None,
-        typer.Option("--dim", metavar="NAME=SIZE", help="For a model: a symbolic size."),
+        Option("--dim", metavar="NAME=SIZE", help="For a model: a symbolic size."),
     ] = None,
     inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE.npz", help="For a model: its inputs.")
+        Path | None, Option(metavar="FILE.npz", help="For a model: its inputs.")
     ] = None,
     force: Force = False,
 ) -> None:
@@ -106,8 +106,8 @@ def record(
     wanted = Wanted(every, when_slower, _growth_bytes(when_grown), max_windows)
     plan = Plan(skip, steps, until_oom, timeline, costs, partition_graphs, oom_report)
     if is_model:
-        raise typer.Exit(record_model.run(Path(script), out, force, plan, dims or [], inputs))
-    command = _command(script, as_module, context.meta["after_dashes"])
+        sys.exit(record_model.run(Path(script), out, force, plan, dims or [], inputs))
+    command = _command(script, as_module, click.get_current_context().meta["after_dashes"])
     triggers = wanted if history else None
     record_job.run([*command, *(arguments or [])], out, force, plan, exit_when_done, triggers)
 

@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-import typer
-
 import stepstats
 from stepstats.cli.common import AsJson, Kind, Model, Rank, Step, TracePath, deliver
+from stepstats.cli.parsing import Option
 from stepstats.cli.questions import Limit, rows_to_show
 
 
@@ -13,11 +12,11 @@ def roofline(
     trace: TracePath,
     peak_flops: Annotated[
         float | None,
-        typer.Option(metavar="N", help="The device's FLOPs per second, such as 989e12."),
+        Option(metavar="N", help="The device's FLOPs per second, such as 989e12."),
     ] = None,
     peak_bandwidth: Annotated[
         float | None,
-        typer.Option(metavar="N", help="Its memory's bytes per second, such as 3.35e12."),
+        Option(metavar="N", help="Its memory's bytes per second, such as 3.35e12."),
     ] = None,
     limit: Limit = None,
     step: Step = None,

@@ -5,12 +5,14 @@ from functools import cache
 from typing import Any, cast
 
 import polars as pl
-import ptars
 from google.protobuf.message import Message
 
 
 @cache
 def _handler(descriptor: Any) -> Any:
+    # It brings in Arrow, which other formats do without.
+    import ptars
+
     return ptars.HandlerPool([descriptor.file]).get_for_message(descriptor)
 
 
