@@ -130,6 +130,20 @@ def test_a_damaged_line_is_left_out_with_a_warning(tmp_path):
     assert found["warnings"] == [f"{tmp_path / LOG.name}: left out 1 damaged line"]
 
 
+def test_white_space_in_rows_changes_nothing(run, whole):
+    spaced = (x if x.startswith(b"#") else x.replace(b",", b" , ")[:-1] + b" \t\r\n" for x in LINES)
+    (run / LOG.name).write_bytes(b"".join(spaced))
+    assert stepstats.history(run) == whole
+
+
+def test_a_field_that_is_no_number_costs_its_line_and_is_never_taken_for_an_empty_one(tmp_path):
+    lines = [b"step,duration_ns,disturbed,kind\n", b"0,10,,train\n", b"1,900,yes\n", b"2,30\n"]
+    (tmp_path / LOG.name).write_bytes(b"".join([LINES[0], *lines]))
+    found = stepstats.history(tmp_path)
+    assert found["ranks"][0]["step_kinds"][0]["mean_ns"] == 20
+    assert found["warnings"] == [f"{tmp_path / LOG.name}: left out 1 damaged line"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [(b'log":1', b'log":99', "a later version"), (b"step,end", b"pets,end", "damaged")],

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,10 @@ from stepstats.formats.source import CHUNK_BYTES, Source
 from stepstats.messages._schema.details_pb2 import Details
 from stepstats.trace import units
 from stepstats.trace.run_log import LOG_COLUMNS, Ending, LoggedDevice, ReadLog, RunLog, Window
-from stepstats.trace.schema import Int, Text
+from stepstats.trace.schema import Int
 
 _PREFIX = log_format.NOTE_PREFIX.encode()
+_SPACES = b" \t\r"
 _NS_IN = {"ms": 10**6, "us": 10**3}
 _IDENTITY = ("process", "launch", "launched_ns", "started_ns", "unit", "world_size")
 # A shell reports a signal as this plus its number.
@@ -124,18 +126,12 @@ def _steps(rows: bytes, started_ns: int) -> tuple[pl.DataFrame, int]:
     """The steps, and the number of lines that gave none."""
     if not rows:
         return pl.DataFrame(schema=LOG_COLUMNS), 0
+    # No field has white space of its own, and a number with any would be read as absent.
+    if any(space in rows for space in _SPACES):
+        rows = rows.translate(None, _SPACES)
     names = rows[: rows.index(b"\n")].decode().split(",")
     ours = {name: _our_name(name) for name in names if _our_name(name) in LOG_COLUMNS}
-    table = pl.read_csv(
-        rows,
-        columns=list(ours),
-        schema_overrides={name: Text if name == "kind" else Int for name in names},
-        infer_schema=False,
-        quote_char=None,
-        ignore_errors=True,
-        truncate_ragged_lines=True,
-        encoding="utf8" if rows.isascii() else "utf8-lossy",
-    )
+    table = _table(rows, list(ours))
 
     def column(name: str) -> pl.Expr:
         values = pl.col(name)
@@ -162,6 +158,25 @@ def _steps(rows: bytes, started_ns: int) -> tuple[pl.DataFrame, int]:
     if not steps["step"].is_sorted():
         steps = steps.sort("step", maintain_order=True)
     return steps.select(list(LOG_COLUMNS)), len(table) - len(steps)
+
+
+def _table(rows: bytes, names: list[str]) -> pl.DataFrame:
+    """A row with a field that is neither empty nor a number has a null `step`."""
+    read = partial(
+        pl.read_csv,
+        rows,
+        columns=names,
+        infer_schema=False,
+        quote_char=None,
+        truncate_ragged_lines=True,
+        encoding="utf8" if rows.isascii() else "utf8-lossy",
+    )
+    numeric = [name for name in names if name != "kind"]
+    with suppress(pl.exceptions.ComputeError):
+        return read(schema_overrides=dict.fromkeys(numeric, Int))
+    numbers = pl.col(numeric).cast(Int, strict=False)
+    is_damaged = pl.any_horizontal(numbers.is_null() & pl.col(numeric).is_not_null())
+    return read().with_columns(step=pl.when(~is_damaged).then("step")).with_columns(numbers)
 
 
 def _our_name(name: str) -> str:
