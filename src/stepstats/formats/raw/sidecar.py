@@ -1,6 +1,8 @@
 """A window's raw files, as `capture.raw` wrote them, and what a builder makes of them."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -51,11 +53,23 @@ class RawWindow:
         before = (one for one in self.watched if one.end_ns and one.number == step.number - 1)
         return next(before, None)
 
-    def earlier(self) -> list["RawWindow"]:
-        """The windows that the same process wrote before this one, as far as they are there."""
+    def earlier(self) -> Iterator["RawWindow"]:
+        """The sound windows that the same process wrote before this one, the latest first."""
         pattern = f"{raw.FOLDER_PREFIX}{self.run['process']}-*/{raw.SIDECAR}"
-        sidecars = sorted(self.folder.parent.glob(pattern))
-        return [RawWindow(sidecar) for sidecar in sidecars if sidecar < self.sidecar]
+        for sidecar in sorted(self.folder.parent.glob(pattern), reverse=True):
+            if sidecar < self.sidecar:
+                with suppress(OSError, ValueError, KeyError, TypeError, StepstatsError):
+                    yield RawWindow(sidecar)
+
+    def just_before(self) -> Iterator["RawWindow"]:
+        """Those of `earlier` that lead up to this one with no unwatched step between them."""
+        later = self
+        for window in self.earlier():
+            last, first = window.watched[-1:], later.watched[:1]
+            is_next = [step.number + 1 for step in last] == [step.number for step in first]
+            if not is_next or window.builder != self.builder:
+                return
+            yield (later := window)
 
     def shortened(self, file: str) -> str:
         """A source file of the job's, as a recording shows it."""

@@ -249,7 +249,7 @@ class _Aftermath:
 
 def _traced_earlier(window: RawWindow) -> tuple[Whole | None, Traced | None]:
     """The process's latest window with a backward pass, and its last such step."""
-    for earlier in reversed(window.earlier()):
+    for earlier in window.earlier():
         steps = [s for s in earlier.steps if s.end_ns and s.kind in (None, "train") and not s.error]
         if earlier.builder == "pytorch" and steps:
             whole = _whole_of(earlier.sidecar)

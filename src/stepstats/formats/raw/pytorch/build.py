@@ -1,6 +1,7 @@
 """A PyTorch window's steps: the export, read as anyone's would be, and what capture added to it."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import polars as pl
 
@@ -14,7 +15,7 @@ from stepstats.formats.kineto.read import Export
 from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.pytorch import ops as pytorch_ops
 from stepstats.formats.raw.ending import run_peaks
-from stepstats.formats.raw.pytorch import buffers, counters, dataflow
+from stepstats.formats.raw.pytorch import buffers, counters, dataflow, handover
 from stepstats.formats.raw.pytorch.compiled import Compiled
 from stepstats.formats.raw.pytorch.observed import Observed
 from stepstats.formats.raw.sidecar import Built, RawWindow
@@ -40,16 +41,38 @@ _ONLY_IN_WARM_UP = (
 )
 _NO_DATAFLOW = "this version of PyTorch does not say which tensors ops read, so there are no edges"
 
+# By its sidecar, what the window that was built last left. Windows are mostly built in order.
+_last_left: dict[Path, pl.DataFrame] = {}
+
 
 def build(window: RawWindow) -> Iterator[Built]:
-    whole = Whole(window)
+    whole = Whole(window, _left_for(window))
+    _last_left.clear()
+    _last_left[window.sidecar] = handover.left_by(whole.allocations)
     return map(whole.one_step, window.steps)
+
+
+def _left_for(window: RawWindow) -> pl.DataFrame | None:
+    """What the windows left that ran before this one, with no step between any two."""
+    unbuilt: list[RawWindow] = []
+    left = None
+    for earlier in window.just_before():
+        if (left := _last_left.get(earlier.sidecar)) is not None:
+            break
+        unbuilt.append(earlier)
+    try:
+        for earlier in reversed(unbuilt):
+            left = handover.left_by(Whole(earlier, left).allocations)
+    except Exception:  # That window's own reader says what is wrong with it.
+        return None
+    return left
 
 
 class Whole:
     """All that the window saw. Buffers outlive steps, so they are followed through all of it."""
 
-    def __init__(self, window: RawWindow) -> None:
+    def __init__(self, window: RawWindow, left: pl.DataFrame | None = None) -> None:
+        """`left` is from `handover.left_by`, for the window just before."""
         self._window, self._stored = window, window.observed
         self._observed = observed = Observed(window)
         export = Export(
@@ -71,6 +94,8 @@ class Whole:
             ops, self._memory, observed.held(), observed.sightings, observed.parameters, inputs
         )
         self.allocations = compiled.with_makers(self.allocations, ops)
+        if left is not None:
+            self.allocations = handover.with_origins(self.allocations, left)
         self._stated = self._stated_tables(export)
         self._warnings = export.warnings + [_PREFETCHED] * self._stored["loader_got_ahead"]
         self._warnings += [_NO_DATAFLOW] * (self.inputs is None) + compiled.warnings
