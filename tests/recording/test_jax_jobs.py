@@ -280,3 +280,11 @@ def test_a_loop_inside_one_call_gets_the_lines_to_add(tmp_path):
     assert done.stdout.startswith("2\n")
     assert "called these compiled functions: train once" in done.stderr
     assert "recorder.run(train_step, *args)" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_job_that_only_imports_jax_as_tensorflow_does_gets_no_advice_about_it(tmp_path):
+    (script := tmp_path / "other.py").write_text("import jax\n")
+    done = stepstats_process("record", "-o", tmp_path / "out", script)
+    assert "found no step" in done.stderr
+    assert "JAX" not in done.stderr

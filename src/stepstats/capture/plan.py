@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Of one evaluation. From the second step on, the first one's results may still be held.
+MAX_EVALUATION_STEPS = 3
+
 
 @dataclass(frozen=True)
 class Plan:

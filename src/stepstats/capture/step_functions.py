@@ -12,12 +12,12 @@ from typing import Any
 
 from .faults import attempt, reraise_the_jobs
 from .job import Job
+from .plan import MAX_EVALUATION_STEPS
 from .window import Call, Step, Window
 
 # Between functions that do not train, a lead smaller than this could be noise in their times.
 _CLEAR_LEAD = 2
 _MOST_LISTED = 5
-_MOST_EVALUATIONS = 3
 # After the window, so many new functions have their first call watched, in case it evaluates.
 _MOST_TRIALS = 5
 _MOST_FIRST_CALLS = 100
@@ -89,7 +89,6 @@ class StepFunctions:
         self._calls = self._compiles = self._evaluations = 0
         self._trials = 0 if finds_evaluation else _MOST_TRIALS
         self._trains_eagerly = self._step_has_trained = False
-        self._describe()
 
     def call(self, function: Function, call: Call) -> Any:
         """Have the effect of `call`, exactly once, and return or raise what it would."""
@@ -119,6 +118,9 @@ class StepFunctions:
     def note_compile(self) -> None:
         """The runtime traced or compiled something, which sets the running step apart."""
         self._compiles += 1
+        # Until now there was no advice, since TensorFlow imports JAX without using it.
+        if self._compiles == 1:
+            self._describe()
         if self._has_steps and (step := self._job.steps.running) and not _is_passing(step):
             step.kind = "compile"
 
@@ -185,7 +187,8 @@ class StepFunctions:
         evaluates = _evaluates(function)
         if step and _is_passing(step):
             return
-        if job.steps.finished and self._evaluations < _MOST_EVALUATIONS and (is_trial or evaluates):
+        wants_more = self._evaluations < MAX_EVALUATION_STEPS
+        if job.steps.finished and wants_more and (is_trial or evaluates):
             self._trials += is_trial
             job.begin(self._window, is_extra=True)
         elif evaluates and not job.steps.has_window and (job.steps.finished or step is None):
@@ -224,7 +227,7 @@ class StepFunctions:
             step.is_extra, step.kind = True, step.kind or "eval"
             step.boundary = f"return of {function.name}, which runs the model between updates"
             self._evaluations += 1
-            if not is_after_window and self._evaluations < _MOST_EVALUATIONS:
+            if not is_after_window and self._evaluations < MAX_EVALUATION_STEPS:
                 job.next(self._window)
                 return
             job.end()

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from .. import frames
+from .. import frames, keras_slots
 from ..faults import OUR_FOLDER, ignoring
 from ..window import Call
 from . import internals, modules
@@ -123,11 +123,10 @@ def _of_keras(call: Call) -> Iterator[tuple[int, Named]]:
         for variable, value in zip(variables, values, strict=False):
             layer = variable.path.removeprefix(f"{model.name}/").rpartition("/")[0] or None
             if part == "optimizer":
-                # Such as adam/sequential_hidden_kernel_momentum.
-                owner = layers.get(variable.name.rpartition("_")[0])
+                owner = layers.get(keras_slots.owner(variable.name, layers) or "")
                 yield id(value), Named(variable.path, _OPTIMIZER_STATE, owner)
             elif part != "metrics_variables" and internals.is_floating(value):
-                layers[variable.path.replace("/", "_")] = layer
+                layers[keras_slots.flat_name(variable.path)] = layer
                 yield id(value), Named(variable.path, _PARAMETER, layer)
             else:
                 yield id(value), Named(variable.path, OTHER_STATE)

@@ -16,12 +16,11 @@ import torch
 from .. import frames, places
 from ..job import Job
 from ..patches import Patches
+from ..plan import MAX_EVALUATION_STEPS
 from . import calls, devices, hooks, internals
 from .calls import Iteration, ModelCall, Relation
 from .window import OBSERVER, Observer, TorchWindow
 
-# Of one evaluation. From the second step on, the first one's results may still be held.
-MAX_STEPS = 3
 # How many functions' places tell one switch to evaluation from another.
 _SWITCH_DEPTH = 10
 # Watching for a module call slows Python down, so it stops after this many calls of functions.
@@ -171,7 +170,7 @@ class Evaluation(Observer):
             step.reached_ns = None
             return
         job.end(None if relation is Relation.NEXT else step.reached_ns)
-        if self._taken < MAX_STEPS:
+        if self._taken < MAX_EVALUATION_STEPS:
             self._iteration, self._taken = Iteration(call), self._taken + 1
             self._begin_step()
             return

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import keras_slots
 from ..faults import attempt
 from ..job import Job
 from ..patches import Patches
@@ -77,14 +78,11 @@ class _State:
         return {name: optimizer._variables[place].value for name, place in own.items()}
 
     def _find_places(self, optimizer: Any) -> None:
-        """Keras names the momentum of dense/kernel `dense_kernel_momentum`."""
         owners = {
-            variable.path.replace("/", "_"): id(variable.value)
+            keras_slots.flat_name(variable.path): id(variable.value)
             for variable in optimizer._trainable_variables
         }
         for place, variable in enumerate(optimizer._variables):
-            words = variable.name.split("_")
-            for count in range(len(words) - 1, 0, -1):
-                if owner := owners.get("_".join(words[:count])):
-                    self._places.setdefault(owner, {})["_".join(words[count:])] = place
-                    break
+            if owner := keras_slots.owner(variable.name, owners):
+                slot = variable.name.removeprefix(f"{owner}_")
+                self._places.setdefault(owners[owner], {})[slot] = place

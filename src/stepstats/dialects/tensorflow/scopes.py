@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
+from stepstats.capture import keras_slots
 from stepstats.dialects import collectives
 from stepstats.trace import distinct
 
@@ -69,13 +70,9 @@ def handles_input(op: pl.Expr) -> pl.Expr:
 
 
 def optimizer_slots(weights: Iterable[str], others: Iterable[str]) -> set[str]:
-    """Keras names a slot after its weight, as in "adam/dense_kernel_momentum"."""
-    flat = {weight.replace("/", "_") for weight in weights}
-    return {
-        name
-        for name in others
-        if any(name.rpartition("/")[2].rsplit("_", words)[0] in flat for words in (1, 2, 3))
-    }
+    """Those of `others` that are named after a weight, as "adam/dense_kernel_momentum" is."""
+    flat_names = set(map(keras_slots.flat_name, weights))
+    return {name for name in others if keras_slots.owner(name.rpartition("/")[2], flat_names)}
 
 
 def with_scopes(ops: pl.DataFrame) -> pl.DataFrame:
