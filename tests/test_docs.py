@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its reference covers the whole interface."""
 
 import re
+import sys
 from types import ModuleType
 
 import pytest
@@ -97,7 +98,8 @@ def test_files_that_the_architecture_page_names_exist():
 def test_the_architecture_pages_format_works_as_one_module_and_one_line(tmp_path, monkeypatch):
     module = ModuleType("op_log")
     exec(re.findall(r"```python\n(.*?)```", ARCHITECTURE.read_text(), re.DOTALL)[0], vars(module))
-    monkeypatch.setattr(readers, "READERS", [*readers.READERS, module])
+    monkeypatch.setitem(sys.modules, "op_log", module)
+    monkeypatch.setitem(readers.READERS, "op_log", None)
     (tmp_path / "log").write_text("op,start_ns,duration_ns\nmatmul,0,70\nrelu,70,30\n")
     summary = stepstats.summary(stepstats.load(tmp_path / "log"))
     assert (summary["format"], summary["step_ns"]) == ("op log", 100)

@@ -13,6 +13,7 @@ import urllib.parse
 import urllib.request
 from collections import Counter, defaultdict
 from decimal import Decimal
+from importlib import import_module
 
 import polars as pl
 import pytest
@@ -180,7 +181,7 @@ def test_chrome_reads_back_whole(tmp_path, name):
     assert back.warnings == trace.warnings
     assert stepstats.summary(back) == stepstats.summary(trace) | {"format": chrome.FORMAT}
     source = readers.open_source(tmp_path / "x")
-    claims = [reader for reader in readers.READERS if reader.recognises(source)]
+    claims = [reader for reader in map(import_module, readers.READERS) if reader.recognises(source)]
     assert claims[0] is chrome and (name == "odd" or claims == [chrome])
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import sys
 import types
 
 import polars as pl
@@ -93,7 +94,8 @@ def test_a_new_format_is_one_module_and_one_line(tmp_path, monkeypatch):
     toy = types.SimpleNamespace(
         FORMAT="toy", recognises=lambda source: source.head.startswith(b"TOY\n"), read=read
     )
-    monkeypatch.setattr(readers, "READERS", [*readers.READERS, toy])
+    monkeypatch.setitem(sys.modules, "toy", toy)
+    monkeypatch.setitem(readers.READERS, "toy", None)
     (folder := tmp_path / "run").mkdir()
     (folder / "a").write_text("TOY\nop,start_ns,duration_ns\nadd,0,5\nmul,5,7\n")
     (folder / "b").write_text("TOY\nop,start_ns,duration_ns\nadd,20,-1\n")

@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 import runpy
+from importlib import import_module
 
 import pytest
 from helpers import FIXTURES, ROOT, SHARED, expected, needs_shared, stepstats_process
@@ -54,7 +55,7 @@ def keys(trace):
 
 def test_every_reader_has_a_fixture():
     """Raw files are private to a version, so their test makes them afresh."""
-    assert {reader.FORMAT for reader in READERS} == {*FORMATS.values(), "raw files"}
+    assert {import_module(name).FORMAT for name in READERS} == {*FORMATS.values(), "raw files"}
 
 
 @pytest.mark.parametrize("name", FORMATS)

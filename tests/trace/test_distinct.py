@@ -31,6 +31,16 @@ def test_work_on_distinct_rows_equals_work_on_all(seed, monkeypatch):
     assert_frame_equal(distinct.each(rows, **columns), rows.select(**columns))
 
 
+@pytest.mark.parametrize("kinds", [3, 300, 30_000])
+def test_rows_are_numbered_in_order_however_many_share_a_slot(kinds):
+    draw = random.Random(kinds)
+    values = [draw.getrandbits(60) for _ in range(kinds)]
+    keys = [(draw.choice(values), draw.choice("ab")) for _ in range(20_000)]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    _, places = distinct.numbered(pl.DataFrame(keys, ["a", "b"], orient="row"))
+    assert places.to_list() == [numbers[key] for key in keys]
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_orders_equal_those_of_a_plain_sort(seed):
     draw = random.Random(seed)

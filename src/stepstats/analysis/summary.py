@@ -9,7 +9,6 @@ from stepstats.analysis.failure import Failure, failures
 from stepstats.analysis.findings import findings
 from stepstats.analysis.findings.finding import Finding
 from stepstats.analysis.generation import Generation, generation
-from stepstats.analysis.history.findings import with_the_runs
 from stepstats.analysis.measures import (
     communication,
     devices,
@@ -108,7 +107,7 @@ def summary(trace: Trace) -> Summary:
     main = next(iter(by_kind.values()), whole)
     step_peaks = peaks.by_step(trace)
     scarcest = peaks.scarcest(step_peaks)
-    found, of_logs = with_the_runs(trace, findings(whole, by_kind, step_peaks))
+    found, of_logs = _with_the_runs(trace, findings(whole, by_kind, step_peaks))
     return {
         "format": trace.format,
         **_times(whole.part(kinds.usual(trace)[0])),
@@ -137,6 +136,14 @@ def summary(trace: Trace) -> Summary:
             *unrecorded.warnings(trace, step_peaks),
         ],
     }
+
+
+def _with_the_runs(trace: Trace, of_steps: list[Finding]) -> tuple[list[Finding], list[str]]:
+    if not trace.logs:
+        return of_steps, []
+    from stepstats.analysis.history.findings import with_the_runs
+
+    return with_the_runs(trace, of_steps)
 
 
 def _times(timed: Timed) -> Times:

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import sys
 
 import click
@@ -11,6 +12,11 @@ from stepstats.cli import diff, files, fit, history, plan, query, questions, ran
 from stepstats.cli.common import tell
 from stepstats.cli.parsing import Command
 from stepstats.errors import StepstatsError
+
+_LIBRARY_SETTINGS = {
+    # We multiply no large matrices, and NumPy's threads for that spin for a while as they start.
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 class _InOrder(click.Group):
@@ -49,6 +55,10 @@ for command in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="replace")
+    # A job that `record` starts must find its environment as it was.
+    if sys.argv[1:2] != ["record"]:
+        for name, value in _LIBRARY_SETTINGS.items():
+            os.environ.setdefault(name, value)
     # Our own commands make few cycles, and collecting would take a tenth of a short one's time.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)

@@ -185,10 +185,10 @@ def _at_path(
 
 
 def _read(listing: Listing, model: Model | None, source: Source) -> _File:
-    reader = readers.reader_of(source, model)
+    reader = readers.reader_of(source)
     warnings: list[str] = []
     messages = trace = None
-    if reader is runmetadata:
+    if reader is runmetadata and not model:
         with readers.reading(source):
             messages = [_described(one) for one in encodings.payloads(source, warnings)]
         # Only a folder's files need comparing. A message with no ops is still worth passing on.

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import polars as pl
 
 from stepstats.formats import step_finding
-from stepstats.formats.nsight import read as nsight
-from stepstats.formats.source import Claim
+from stepstats.formats.source import NSIGHT_FORMAT, Claim
 from stepstats.trace.intervals import reached_ns
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
@@ -97,7 +96,7 @@ def _with_machines(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path,
     machines = {
         path: trace
         for path, trace in traces.items()
-        if trace.format == nsight.FORMAT and trace.steps["rank"].n_unique() > 1
+        if trace.format == NSIGHT_FORMAT and trace.steps["rank"].n_unique() > 1
     }
     together = {step.path for pair in _simultaneous(machines) for step in pair}
     moved, first_rank = {}, 0

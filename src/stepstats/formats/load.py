@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -14,8 +14,6 @@ from stepstats.capture import log_format
 from stepstats.errors import StepstatsError
 from stepstats.formats import folders, history, output, readers, runs, skipping, step_files
 from stepstats.formats.listing import ARCHIVE_NAME, Listing, listed
-from stepstats.formats.onnx.graph import graph_of, parse_model
-from stepstats.formats.onnx.matching import Model
 from stepstats.formats.runmetadata import encodings
 from stepstats.formats.runmetadata import read as runmetadata
 from stepstats.formats.source import (
@@ -31,6 +29,9 @@ from stepstats.trace.joining import concat
 from stepstats.trace.making import make_trace
 from stepstats.trace.model import Trace, changed
 from stepstats.trace.run_log import ONLY_A_LOG
+
+if TYPE_CHECKING:
+    from stepstats.formats.onnx.matching import Model
 
 T = TypeVar("T")
 # What every public function takes for a trace. The message is a RunMetadata or a StepStats.
@@ -74,9 +75,12 @@ def load_files(paths: list[Path]) -> Trace:
     return changed(trace, logs=Listing(paths[0].parent, logs=logs).log_readers())
 
 
-def model_at(path: str | os.PathLike[str] | None) -> Model | None:
+def model_at(path: str | os.PathLike[str] | None) -> "Model | None":
     if path is None:
         return None
+    from stepstats.formats.onnx.graph import graph_of, parse_model
+    from stepstats.formats.onnx.matching import Model
+
     if not Path(path).exists():
         raise StepstatsError(f"{path}: no such model file")
     source = readers.open_source(Path(path))
@@ -104,7 +108,7 @@ def _in_message(message: object) -> Trace:
     return trace
 
 
-def _at_path(path: Path, step: int | None, rank: int | None, model: Model | None) -> Trace:
+def _at_path(path: Path, step: int | None, rank: int | None, model: "Model | None") -> Trace:
     with listed(path) as listing:
         logs = listing.log_readers() if step is None else {}
         try:
@@ -125,7 +129,7 @@ def _at_path(path: Path, step: int | None, rank: int | None, model: Model | None
 
 
 def _traces(
-    listing: Listing, step: int | None, rank: int | None, model: Model | None
+    listing: Listing, step: int | None, rank: int | None, model: "Model | None"
 ) -> tuple[dict[Path, Trace], dict[Path, Claim]]:
     """As `read_needed`. The step files of one recording come as one trace, under the first."""
     named = [file for file in listing.files if output.rank_of_step_file(file) is not None]

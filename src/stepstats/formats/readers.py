@@ -1,21 +1,18 @@
 """The readers, and reading one file with the one that recognises it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from importlib import import_module
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 import polars as pl
 from google.protobuf.message import DecodeError
 
 from stepstats.errors import StepstatsError
-from stepstats.formats import foreign
-from stepstats.formats.codecs import json_events
-from stepstats.formats.onnx import read as onnx
-from stepstats.formats.onnx.matching import Model
+from stepstats.formats.codecs import json_events, plain_pickle
 from stepstats.formats.source import (
     BlankError,
     Claim,
@@ -25,6 +22,9 @@ from stepstats.formats.source import (
     UnreadableError,
 )
 from stepstats.trace.model import Trace
+
+if TYPE_CHECKING:
+    from stepstats.formats.onnx.matching import Model
 
 
 class Reader(Protocol):
@@ -45,28 +45,37 @@ class Reader(Protocol):
     def read(self, source: Source) -> Trace: ...
 
 
+# Each module, and what the start of a file must pass for it to be imported and asked, if anything.
 # Our own files come first: the names in them can look like the signs of other formats.
-READERS: list[Reader] = [
-    import_module("stepstats.formats.raw.read"),
-    import_module("stepstats.formats.chrome"),
-    import_module("stepstats.formats.nsight.read"),
-    import_module("stepstats.formats.tensorboard"),
-    import_module("stepstats.formats.xspace.read"),
-    import_module("stepstats.formats.snapshot"),
-    import_module("stepstats.formats.runmetadata.read"),
+READERS: dict[str, Callable[[bytes], bool] | None] = {
+    "stepstats.formats.raw.read": json_events.is_json,
+    "stepstats.formats.chrome": json_events.is_json,
+    "stepstats.formats.nsight.read": lambda head: head.startswith(b"SQLite"),
+    "stepstats.formats.tensorboard": None,
+    "stepstats.formats.xspace.read": None,
+    "stepstats.formats.snapshot": plain_pickle.is_pickle,
+    "stepstats.formats.runmetadata.read": None,
     # Before Kineto, whose old files have the category Kernel too.
-    import_module("stepstats.formats.onnx.read"),
-    import_module("stepstats.formats.kineto.read"),
-    import_module("stepstats.formats.timeline"),
-]
+    "stepstats.formats.onnx.read": json_events.is_json,
+    "stepstats.formats.kineto.read": json_events.is_json,
+    "stepstats.formats.timeline": json_events.is_json,
+}
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # What decoders and table checks raise on malformed content.
 MALFORMED = (ValueError, OverflowError, msgspec.DecodeError, pl.exceptions.PolarsError)
 
 
-def read(source: Source, model: Model | None = None) -> Trace:
-    reader = reader_of(source, model)
+def read(source: Source, model: "Model | None" = None) -> Trace:
+    reader = reader_of(source)
+    if model:
+        from stepstats.formats.onnx import read as onnx
+
+        if reader is not onnx:
+            raise StepstatsError(
+                f"{source.path}: --model goes only with an ONNX Runtime profile, and this file is "
+                f"{reader.FORMAT}"
+            )
     with reading(source):
         trace = onnx.read(source, model) if model else reader.read(source)
     if is_empty(trace):
@@ -91,7 +100,7 @@ def claim_of(path: Path) -> Claim | None:
 
 def is_named_as_trace(path: Path) -> bool:
     name = path.name.lower().removesuffix(".gz")
-    globs = (glob for reader in READERS for glob in getattr(reader, "FILE_NAMES", ()))
+    globs = (glob for one in READERS for glob in getattr(import_module(one), "FILE_NAMES", ()))
     return any(fnmatch(name, glob) for glob in globs)
 
 
@@ -106,19 +115,18 @@ def open_source(path: Path) -> Source:
         raise UnreadableError(f"{path}: {error.strerror}") from error
 
 
-def reader_of(source: Source, model: Model | None = None) -> Reader:
-    for reader in READERS:
-        if reader.recognises(source):
-            if model and reader is not onnx:
-                raise StepstatsError(
-                    f"{source.path}: --model goes only with an ONNX Runtime profile, and this "
-                    f"file is {reader.FORMAT}"
-                )
-            return reader
+def reader_of(source: Source) -> Reader:
+    for module, may_be in READERS.items():
+        if may_be is None or may_be(source.head):
+            reader: Reader = import_module(module)
+            if reader.recognises(source):
+                return reader
     raise _why_unknown(source)
 
 
 def _why_unknown(source: Source) -> UnreadableError:
+    from stepstats.formats import foreign
+
     head, path = source.head, source.path
     if source.cut_short:
         return source.damaged("its gzip data ends early")

@@ -19,6 +19,8 @@ MAX_EXPANDED_BYTES = 64 << 30
 # Real traces shrink 10 to 40 times under gzip. Small files are exempt: they do no harm.
 MAX_EXPANSION = 200
 EXEMPT_BYTES = 64 << 20
+# Here, so that arranging a folder's traces need not import that reader.
+NSIGHT_FORMAT = "Nsight Systems"
 
 
 class UnreadableError(StepstatsError):

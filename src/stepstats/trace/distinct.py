@@ -4,28 +4,25 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+Ints, Rows = NDArray[np.int64], NDArray[np.uint32]
 # Integers that span no more than this are their own codes.
 _NARROW = 2**16
 # With fewer rows than this, the cost of each call of Polars is more than that of the work.
 FEW_ROWS = 2000
+# It is odd, so multiplying by it keeps keys distinct, and it stirs their low bits into the high.
+_MIXER = np.int64(0x1E3779B97F4A7C15)
 
 
 def codes(rows: pl.DataFrame) -> Ints:
     """For each row a number from 0 up, which exactly the rows with the same values share."""
-    found, count = np.zeros(rows.height, np.int64), 1
-    for column in rows:
-        own, own_count = _of_column(column)
-        if own_count > 1:
-            if count * own_count >= 2**62:
-                found, count = _dense(pl.Series(found))
-            found, count = found * own_count + own, count * own_count
-    return found
+    keys, count = _keys(rows)
+    return keys if count else _numbered(keys, count)[1].astype(np.int64)
 
 
 def numbered(rows: pl.DataFrame) -> tuple[pl.Series, pl.Series]:
     """The first row of each distinct kind, and for each row the place of its kind among those."""
-    return _numbered(pl.Series(codes(rows)))
+    firsts, places = _numbered(*_keys(rows))
+    return pl.Series(firsts), pl.Series(places)
 
 
 def each(rows: pl.DataFrame, **columns: pl.Expr) -> pl.DataFrame:
@@ -64,36 +61,67 @@ def beside(rows: pl.DataFrame, few: pl.DataFrame, places: pl.Series) -> pl.DataF
     return pl.concat([rows, spread(few, places)], how="horizontal")
 
 
-def _of_column(column: pl.Series) -> tuple[Ints, int]:
-    if column.count() == 0:
-        return np.zeros(0, np.int64), 1
-    if column.dtype == pl.Boolean or column.dtype.is_signed_integer():
-        column = column.cast(pl.Int64)
-        least, most = (int(value) for value in (column.min(), column.max()))  # type: ignore[arg-type]
-        if most - least < _NARROW:
-            if not column.has_nulls():
-                return column.to_numpy() - least, most - least + 1
-            return (column - least).fill_null(most - least + 1).to_numpy(), most - least + 2
-        return _dense(column)
-    return _dense(column.hash())
+def _keys(rows: pl.DataFrame) -> tuple[Ints, int | None]:
+    """A key for each row, and the count that they stay below. Hashes have no such count."""
+    if rows.is_empty():
+        return np.zeros(rows.height, np.int64), 1
+    keys: Ints | None = None
+    count, hashed = 1, []
+    for name, dtype in rows.schema.items():
+        if _is_constant(rows, name):
+            continue
+        own = _narrow(rows[name]) if dtype == pl.Boolean or dtype.is_integer() else None
+        if own is None or count * own[1] >= 2**62:
+            hashed.append(name)
+        else:
+            keys = own[0] if keys is None else keys * own[1] + own[0]
+            count *= own[1]
+    if not hashed:
+        return np.zeros(rows.height, np.int64) if keys is None else keys, count
+    for name in hashed:
+        hashes = rows[name].hash().to_numpy().view(np.int64)
+        keys = hashes if keys is None else keys * _MIXER + hashes
+    assert keys is not None
+    return keys, None
 
 
-def _dense(keys: pl.Series) -> tuple[Ints, int]:
-    firsts, places = _numbered(keys)
-    return places.to_numpy().astype(np.int64), len(firsts)
+def _is_constant(rows: pl.DataFrame, name: str) -> bool:
+    """Polars holds some columns as one value, and taking one out of its table writes it out."""
+    if len(rows) < FEW_ROWS:
+        return rows[name].n_unique() == 1
+    column = pl.col(name)
+    is_same = column.eq_missing(column.first()).all()
+    parts = (rows.head(FEW_ROWS), rows)
+    return all(part.select(is_same).item() for part in parts)
 
 
-def _numbered(keys: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """For integers."""
-    firsts = keys.arg_unique()
-    if len(firsts) < 2:
-        return firsts, pl.Series(np.zeros(len(keys), np.uint32))
-    if len(firsts) == len(keys):
-        return firsts, firsts
-    if len(firsts) < FEW_ROWS and not keys.has_nulls():
-        values = keys.to_numpy()
-        kinds = values[firsts.to_numpy()]
-        order = np.argsort(kinds).astype(np.uint32)
-        return firsts, pl.Series(order[np.searchsorted(kinds[order], values)])
-    places = pl.int_range(len(firsts), dtype=pl.UInt32, eager=True)
-    return firsts, keys.replace_strict(keys[firsts], places)
+def _narrow(column: pl.Series) -> tuple[Ints, int] | None:
+    least, most = (int(value) for value in (column.min(), column.max()))  # type: ignore[arg-type]
+    if most - least >= _NARROW or most >= 2**63 - 1:
+        return None
+    values = column.cast(pl.Int64).fill_null(most + 1).to_numpy()
+    return values - least if least else values, most - least + 1 + column.has_nulls()
+
+
+def _numbered(keys: Ints, count: int | None) -> tuple[Rows, Rows]:
+    if count == 1:
+        return np.zeros(min(len(keys), 1), np.uint32), np.zeros(len(keys), np.uint32)
+    first = np.uint32(len(keys) - 1) - _last_alike(keys[::-1])[::-1]
+    places = np.arange(len(keys), dtype=np.uint32)
+    firsts = places[first == places]
+    places[firsts] = np.arange(len(firsts), dtype=np.uint32)
+    return firsts, places.take(first)
+
+
+def _last_alike(keys: Ints) -> Rows:
+    """For each key, the last row that has it. This is a hash table, filled by whole columns."""
+    bits = len(keys).bit_length() + 1
+    keys = keys * _MIXER
+    slots = (keys.view(np.uint64) >> np.uint64(64 - bits)).view(np.int64)
+    table = np.empty(1 << bits, np.uint32)
+    # Of several writes to one slot, the last stays. Keys that lose theirs try again in a new table.
+    table[slots] = np.arange(len(keys), dtype=np.uint32)
+    last = table.take(slots)
+    if len(lost := np.flatnonzero(keys.take(last) != keys)):
+        last[lost] = lost[_last_alike(keys[lost])]
+    return last

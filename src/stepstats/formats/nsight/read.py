@@ -9,12 +9,12 @@ from stepstats.formats.kineto.read import stream_waits
 from stepstats.formats.nsight import events, ranges
 from stepstats.formats.nsight.facts import Facts
 from stepstats.formats.pytorch import ops as pytorch_ops
-from stepstats.formats.source import Source, UnreadableError
+from stepstats.formats.source import NSIGHT_FORMAT, Source, UnreadableError
 from stepstats.trace.joining import concat, with_key
 from stepstats.trace.model import Trace, changed
 from stepstats.trace.schema import conform, is_host
 
-FORMAT = "Nsight Systems"
+FORMAT = NSIGHT_FORMAT
 FILE_NAMES = ("*.sqlite",)
 
 
