@@ -21,7 +21,6 @@ def rank_of_step_file(path: Path) -> int | None:
     return int(named[1]) if named else None
 
 
-def step_files(folder: Path, rank: int | None = None, suffix: str = "pb") -> list[Path]:
-    """The files that a recording wrote into `folder`, for one rank or for all."""
-    ranks = "[0-9]*" if rank is None else f"{rank:04d}"
-    return sorted(folder.glob(f"step-[0-9]*-rank-{ranks}.{suffix}"))
+def step_files(folder: Path, suffix: str = "pb") -> list[Path]:
+    """The files that a recording wrote into `folder`."""
+    return sorted(folder.glob(f"step-[0-9]*-rank-[0-9]*.{suffix}"))

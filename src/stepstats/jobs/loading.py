@@ -52,11 +52,13 @@ def _by_size(given: Any) -> dict[int, Trace]:
     return {size: _with_steps(trace) for size, trace in given.items()}
 
 
+def _one_or_by_size(given: Any) -> Trace | dict[int, Trace]:
+    return _by_size(given) if isinstance(given, Mapping) else _with_steps(given)
+
+
 _LOADERS: dict[Any, Callable[[Any], Any]] = {
     Trace: _with_steps,
     Trace | None: lambda given: None if given is None else _with_steps(given),
     Mapping[int, Trace]: _by_size,
-    Trace | Mapping[int, Trace]: lambda given: (_by_size if isinstance(given, Mapping) else load)(
-        given
-    ),
+    Trace | Mapping[int, Trace]: _one_or_by_size,
 }

@@ -49,7 +49,8 @@ def record_model(
         import onnxruntime  # noqa: F401
     except ImportError:
         raise StepstatsError(
-            "recording a model needs onnxruntime, in the environment of stepstats"
+            "recording a model needs onnxruntime in the environment of stepstats; under pipx, "
+            "run `pipx inject stepstats onnxruntime`"
         ) from None
     from stepstats.capture.onnx import boundaries, profiles
     from stepstats.capture.onnx.window import OnnxWindow

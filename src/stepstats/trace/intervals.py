@@ -147,6 +147,11 @@ def by_row(rows: pl.Series, values: pl.Series, count: int) -> pl.Series:
     return pl.zeros(count, pl.Int64, eager=True).scatter(rows, values).alias(values.name)
 
 
+def new_rows(kept: pl.Series) -> pl.Series:
+    """Each row's number once only those that are `kept` remain. Null for the others."""
+    return pl.select(pl.when(kept).then(kept.cast(pl.Int64).cum_sum() - 1)).to_series()
+
+
 def as_links(rows: Ints) -> pl.Series:
     """Row numbers with -1 for none, as a column with nulls."""
     links = pl.Series(rows, dtype=pl.Int64)

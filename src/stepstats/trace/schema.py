@@ -196,6 +196,8 @@ is_work = pl.col("kind").is_in([*HOST_WORK_KINDS, *DEVICE_KINDS])
 # On `steps`.
 step_kind = pl.col("kind").fill_null("other")
 end_ns = (pl.col("start_ns") + pl.col("duration_ns")).alias("end_ns")
+# Modules and ops are timed by two clocks, so an op counts as where it is just after its start.
+inside_ns = pl.col("start_ns") + (pl.col("duration_ns") // 2).clip(upper_bound=1000)
 
 
 def conform(table: str, rows: pl.DataFrame | None = None) -> pl.DataFrame:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from stepstats.analysis.diff import Change, Diff
 from stepstats.analysis.diff.budgets import ran_out_in_words
 from stepstats.trace import units
-from stepstats.views.text import MISSING, Screen, printable
+from stepstats.views.text import MISSING, Screen, known, printable
 
 HEADER = ["Base", "New", "Change", "In gaps", "At peak", "Allocated"]
 _MARKS = {"added": "+ ", "removed": "- ", "renumbered": "~ "}
@@ -79,8 +79,8 @@ def _headlines(answer: Diff) -> list[str]:
         before, after = units.duration(time["base_ns"]), units.duration(time["new_ns"])
         lines.append(f"Median step {before} → {after} ({', '.join(notes)})")
         signs = {"typical op": time["drift"], "machine's probe": time["probe_change"]}
-        if known := [f"{name} {part:+.1%}" for name, part in signs.items() if part is not None]:
-            lines.append(f"Without drift {time['net_change']:+.1%} ({', '.join(known)})")
+        if stated := [f"{name} {part:+.1%}" for name, part in signs.items() if part is not None]:
+            lines.append(f"Without drift {time['net_change']:+.1%} ({', '.join(stated)})")
     if peak := answer["peak"]:
         before, after = units.size(peak["base_bytes"]), units.size(peak["new_bytes"])
         note = ", inferred" if "inferred" in peak["base_basis"] + peak["new_basis"] else ""
@@ -108,8 +108,8 @@ def _figures(row: Change) -> list[str | None]:
     change = _signed(units.duration, 0, row["change_ns"])
     doubtful = row["significant"] is False
     return [
-        None if row["base_ns"] is None else units.duration(row["base_ns"]),
-        None if row["new_ns"] is None else units.duration(row["new_ns"]),
+        known(units.duration, row["base_ns"]),
+        known(units.duration, row["new_ns"]),
         f"({change})" if doubtful and change else change,
         _signed(units.duration, 0, 0 if doubtful else row["gap_change_ns"]),
         _signed(units.size, row["base_held_bytes"], row["new_held_bytes"]),

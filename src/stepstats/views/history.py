@@ -10,11 +10,10 @@ from stepstats.analysis.history.no_exit import signal_name
 from stepstats.analysis.history.stretches import Stretch
 from stepstats.trace import units
 from stepstats.trace.run_log import Ending, Window
-from stepstats.views.summary import show_findings
-from stepstats.views.text import Screen
+from stepstats.views import findings
+from stepstats.views.text import Screen, chart_row, known
 
 MAX_RANK_ROWS, MAX_WINDOWS, MAX_STEP_ROWS = 8, 8, 12
-_BARS = " ▁▂▃▄▅▆▇█"
 _LABEL_WIDTH = 10
 _REASONS = {
     "evaluation": "an evaluation",
@@ -56,6 +55,8 @@ def show(screen: Screen, answer: Overview) -> None:
             f"{units.count(kind['count'], kind['kind'] + ' step')}: median "
             f"{units.duration(kind['step_ns'])}, mean {units.duration(kind['mean_ns'])}."
         )
+    if {"train", "eval"} <= {kind["kind"] for kind in run["step_kinds"]}:
+        screen.say("Where it is not recorded in full, a whole evaluation is one step.", "dim")
     windows = [window for window in answer["windows"] if window["rank"] == run["rank"]]
     if run["stretches"]:
         _charts(screen, run, windows)
@@ -63,7 +64,7 @@ def show(screen: Screen, answer: Overview) -> None:
         more = f", and {len(windows) - MAX_WINDOWS:,} more" if windows[MAX_WINDOWS:] else ""
         screen.blank()
         screen.say(f"Recorded in full (^): {', '.join(map(_window, windows[:MAX_WINDOWS]))}{more}.")
-    show_findings(screen, answer["findings"])
+    findings.show(screen, answer["findings"])
     if not answer["findings"]:
         screen.blank()
         screen.say(verdict(answer))
@@ -120,7 +121,7 @@ def _ranks(screen: Screen, runs: list[RankRun], drawn: RankRun) -> None:
             str(run["rank"]),
             f"{run['steps']:,}",
             units.duration(main[0]["step_ns"]) if main else None,
-            None if rss_bytes is None else units.size(rss_bytes),
+            known(units.size, rss_bytes),
             None if run["ending"]["state"] == "unknown" else _ending(run["ending"]),
         ]
 
@@ -134,8 +135,8 @@ def _steps(screen: Screen, stretches: list[Stretch]) -> None:
     rows = [
         [
             _span(one["first_step"], one["last_step"]),
-            None if one["duration_ns"] is None else units.duration(one["duration_ns"]),
-            None if one["peak_bytes"] is None else units.size(one["peak_bytes"]),
+            known(units.duration, one["duration_ns"]),
+            known(units.size, one["peak_bytes"]),
         ]
         for one in stretches[:MAX_STEP_ROWS]
     ]
@@ -152,8 +153,8 @@ def _charts(screen: Screen, run: RankRun, windows: list[Window]) -> None:
 
     def values(key: str) -> list[int | None]:
         """The highest in each column, so that a stall is never averaged away here."""
-        known = ([value for one in own if (value := one.get(key)) is not None] for own in columns)
-        return [max(own, default=None) for own in known]  # type: ignore[type-var,misc]
+        found = ([value for one in own if (value := one.get(key)) is not None] for own in columns)
+        return [max(own, default=None) for own in found]  # type: ignore[type-var,misc]
 
     for key in _CHARTS:
         title, unit, height = _CHARTS[key]
@@ -190,8 +191,7 @@ def _chart(
     eighths = [max(round(value / top * height * 8), 1) if value else 0 for value in values]
     for line in reversed(range(height)):
         label = unit(top) if line == height - 1 else "" if line else "0"
-        bars = "".join(_BARS[min(max(count - 8 * line, 0), 8)] for count in eighths)
-        screen.lines.append(Text(f"{label:>{_LABEL_WIDTH}} {bars}".rstrip()))
+        screen.lines.append(Text(f"{label:>{_LABEL_WIDTH}} {chart_row(eighths, line)}".rstrip()))
 
 
 def _window(window: Window) -> str:

@@ -13,12 +13,11 @@ from stepstats.dialects.ops import short_name
 from stepstats.trace import units
 from stepstats.trace.labels import UNEXPLAINED
 from stepstats.views.failure import describe, report
-from stepstats.views.text import Screen, bar
+from stepstats.views.text import Screen, bar, chart_row, without_folder
 
 CHART_ROWS = 5
 GROUP_ROWS = 5
 HOLDER_ROWS = 8
-_BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
 def show(screen: Screen, answer: Memory) -> None:
@@ -34,9 +33,9 @@ def show(screen: Screen, answer: Memory) -> None:
         if allocator["counter_doubt"] != "census":  # That is of one moment.
             _chart(screen, allocator)
         peak_bytes = allocator["peak_bytes"]
-        show_groups(screen, "Category", allocator["by_category"], peak_bytes, limit=8)
-        show_groups(screen, "Module", allocator["by_module"], peak_bytes)
-        show_groups(screen, "Line", allocator["by_line"], peak_bytes)
+        _groups(screen, "Category", allocator["by_category"], peak_bytes, limit=8)
+        _groups(screen, "Module", allocator["by_module"], peak_bytes)
+        _groups(screen, "Line", allocator["by_line"], peak_bytes)
         show_holders(screen, allocator["holders"][:HOLDER_ROWS])
         if rest := allocator["holders"][HOLDER_ROWS:]:
             rest_bytes = sum(holder["bytes"] for holder in rest)
@@ -107,7 +106,7 @@ def _about_the_counter(is_counted: bool, unexplained_bytes: int, doubt: str | No
     return text + "."
 
 
-def show_groups(
+def _groups(
     screen: Screen, title: str, groups: Sequence[Group], whole_bytes: int, limit: int = GROUP_ROWS
 ) -> None:
     if not any(group["name"] for group in groups):
@@ -128,7 +127,7 @@ def show_holders(screen: Screen, holders: Sequence[Holder]) -> None:
     rows = []
     for holder in holders:
         shape = "×".join(map(str, holder["shape"])) if holder["shape"] else None
-        line = holder["line"] and holder["line"].rsplit("/", 1)[-1]
+        line = without_folder(holder["line"])
         rows.append(
             [holder_name(holder), units.size(holder["bytes"]), holder["category"], shape, line]
         )
@@ -170,7 +169,9 @@ def _chart(screen: Screen, allocator: Allocator) -> None:
     points = allocator["chart_bytes"]
     if not (peak_bytes := max(points, default=0)):
         return
-    if allocator["unexplained_bytes"]:
+    if peak_bytes > allocator["peak_bytes"]:
+        screen.say("The chart shows the inferred buffers, which go above the real peak.", "dim")
+    elif allocator["unexplained_bytes"]:
         screen.say("The chart shows only the inferred buffers.", "dim")
     labels = {CHART_ROWS - 1: units.size(peak_bytes), 0: "0"}
     margin = len(labels[CHART_ROWS - 1])
@@ -179,8 +180,7 @@ def _chart(screen: Screen, allocator: Allocator) -> None:
     eighths = [round(point / peak_bytes * CHART_ROWS * 8) for point in points]
     screen.blank()
     for row in reversed(range(CHART_ROWS)):
-        blocks = "".join(_BLOCKS[min(max(height - 8 * row, 0), 8)] for height in eighths)
         label = f"{labels.get(row, ''):>{margin}} │"
-        screen.lines.append(Text.assemble(label, (blocks.rstrip(), "cyan")))
+        screen.lines.append(Text.assemble(label, (chart_row(eighths, row), "cyan")))
     end = units.duration(allocator["duration_ns"] or 0)
     screen.lines.append(Text(" " * (margin + 2) + "0" + end.rjust(len(points) - 1), "dim"))

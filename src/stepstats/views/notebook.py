@@ -23,7 +23,7 @@ _CSS = {"bold": "font-weight:bold", "dim": "opacity:0.7"}
 
 class Answer(dict[str, Any]):
     # The module of `views` that draws it.
-    view = ""
+    _view = ""
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
         """A copy or a pickle is a dict, and needs no stepstats to load."""
@@ -41,10 +41,10 @@ class Answer(dict[str, Any]):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Without this, IPython saves every row in the notebook beside the HTML."""
-        printer.text("\n".join(line.plain for line in _lines(self)) if self.view else repr(self))
+        printer.text("\n".join(line.plain for line in _lines(self)) if self._view else repr(self))
 
     def _repr_html_(self) -> str | None:
-        if not self.view:
+        if not self._view:
             return None
         body = "\n".join(map(_html, _lines(self)))
         return f'<pre style="line-height:1.3;white-space:pre;overflow-x:auto">{body}</pre>'
@@ -56,7 +56,7 @@ def displayed(analysis: Callable[..., dict[str, Any]], view: str) -> Callable[..
     @wraps(analysis)
     def answered(*arguments: Any, **options: Any) -> Answer:
         answer = Answer(analysis(*arguments, **options))
-        answer.view = view
+        answer._view = view  # noqa: SLF001
         return answer
 
     # Where pickle finds the function, to send it to another process.
@@ -75,7 +75,7 @@ class _Cell(Screen):
 
 def _lines(answer: Answer) -> list[Text]:
     screen = _Cell(WIDTH)
-    import_module(f"stepstats.views.{answer.view}").show(screen, answer)
+    import_module(f"stepstats.views.{answer._view}").show(screen, answer)  # noqa: SLF001
     if len(screen.lines) > MAX_LINES:
         del screen.lines[MAX_LINES:]
         screen.say("… and more, all of which is in the result.", "dim")

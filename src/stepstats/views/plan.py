@@ -100,6 +100,5 @@ def _listed(screen: Screen, answer: Plan) -> None:
         screen.heading("Other options, which no plan applies (--json has their code)")
     for one in options:
         name = one["kind"].replace("_", " ").capitalize()
-        saving = f"{units.size(one['saving_bytes'])} ({one['basis']})"
-        screen.say(f"{name} saves {saving}.")
+        screen.say(f"{name}: {units.size(one['saving_bytes'])} less ({one['basis']}).")
         screen.say(one["changes"], "dim", indent=2)

@@ -4,7 +4,7 @@ from stepstats.analysis.ranks import Group, Rank, Ranks
 from stepstats.analysis.ranks.excess import BETWEEN_STEPS, Excess
 from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.trace import units
-from stepstats.views.text import Screen
+from stepstats.views.text import Screen, known
 
 RANK_ROWS = 16
 GROUP_ROWS = 8
@@ -129,7 +129,7 @@ def _row(row: Rank, is_late: bool) -> list[str | None]:
     mark = "≥" * bool(row["peak_is_lower_bound"]) + "~" * ("peak_bytes" in row["inferred"])
     return [
         str(row["rank"]),
-        *(None if ns is None else units.duration(ns) for ns in times),
+        *(known(units.duration, ns) for ns in times),
         None if row["peak_bytes"] is None else mark + units.size(row["peak_bytes"]),
         "late" if is_late else "",
     ]

@@ -1,6 +1,5 @@
 """`roofline` in a terminal."""
 
-from collections.abc import Callable
 from math import prod
 
 from stepstats.analysis.roofline import Ceiling, Rated, Roofline
@@ -8,10 +7,10 @@ from stepstats.analysis.roofline.collectives import Collective
 from stepstats.analysis.roofline.rows import Row
 from stepstats.dialects.ops import short_name
 from stepstats.trace import dtypes, units, work
-from stepstats.views import summary
+from stepstats.views import findings
 from stepstats.views.kernels import told_apart
 from stepstats.views.names import shortened
-from stepstats.views.text import Screen
+from stepstats.views.text import Screen, known
 
 MAX_COLLECTIVES = 8
 MIN_NAMED_SHARE, MAX_NAME_WIDTH = 0.02, 40
@@ -26,7 +25,7 @@ def show(screen: Screen, answer: Roofline) -> None:
     _rows(screen, answer)
     if answer["collectives"]:
         _collectives(screen, answer["collectives"])
-    summary.show_findings(screen, answer["findings"])
+    findings.show(screen, answer["findings"])
 
 
 def names_of(answer: Rated) -> list[str]:
@@ -104,7 +103,7 @@ def _rows(screen: Screen, answer: Roofline) -> None:
             _rate(row) if screen.width >= WIDE else None,
             row["bound"],
             _efficiency(row),
-            _known(units.duration, row["excess_ns"]),
+            known(units.duration, row["excess_ns"]),
         ]
         for name, row in zip(names_of(answer), rows, strict=True)
     ]
@@ -145,7 +144,7 @@ def _dtype(row: Row) -> str | None:
 def _rate(row: Row) -> str | None:
     if row["flops_per_s"] and row["bound"] != "memory":
         return f"{units.si(row['flops_per_s'])}FLOP/s"
-    return _known(_bandwidth, row["bytes_per_s"])
+    return known(_bandwidth, row["bytes_per_s"])
 
 
 def _efficiency(row: Row) -> str | None:
@@ -170,11 +169,11 @@ def _collectives(screen: Screen, rows: list[Collective]) -> None:
                 told_apart([row["name"]])[0],
                 row["group"] if has_groups else None,
                 None if row["group_size"] is None else f"{mark}{row['group_size']}",
-                _known(units.size, row["bytes"]),
+                known(units.size, row["bytes"]),
                 f"{row['count']:,}",
                 units.duration(row["time_ns"]),
                 units.duration(row["exposed_ns"]),
-                _known(units.duration, row["waiting_ns"]),
+                known(units.duration, row["waiting_ns"]),
                 None if rate is None else mark + _bandwidth(rate),
             ]
         )
@@ -201,7 +200,3 @@ def _mark(inferred: list[str]) -> str:
 
 def _bandwidth(bytes_per_s: float) -> str:
     return f"{units.si(bytes_per_s)}B/s"
-
-
-def _known(format_: Callable[[float], str], value: float | None) -> str | None:
-    return None if value is None else format_(value)

@@ -1,8 +1,5 @@
 """`summary` in a terminal."""
 
-from rich.text import Text
-
-from stepstats.analysis.findings.finding import Finding
 from stepstats.analysis.generation import Generation
 from stepstats.analysis.measures.communication import Communication
 from stepstats.analysis.measures.devices import Device
@@ -10,7 +7,7 @@ from stepstats.analysis.measures.step_times import StepKind
 from stepstats.analysis.summary import Cost, Summary
 from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.trace import units
-from stepstats.views import memory
+from stepstats.views import findings, memory
 from stepstats.views.failure import headline
 from stepstats.views.text import Screen, bar
 
@@ -26,7 +23,7 @@ def show(screen: Screen, answer: Summary) -> None:
         screen.say(f"{headline(failure)} `stepstats memory` has the report.", "bold red")
     if not answer["steps"]:
         screen.say("No step is recorded in full, so there is only the run's log to go by.", "dim")
-        show_findings(screen, answer["findings"])
+        findings.show(screen, answer["findings"])
         return
     if answer["step_ns"] is not None:
         _time(screen, answer, answer["step_ns"])
@@ -40,37 +37,7 @@ def show(screen: Screen, answer: Summary) -> None:
             "The trace has no memory records; `stepstats memory` says how to get them.", "dim"
         )
         memory.show_resident(screen, answer["resident"], answer["ranks"] > 1)
-    show_findings(screen, answer["findings"])
-
-
-def show_findings(screen: Screen, findings: list[Finding]) -> None:
-    if findings:
-        screen.heading("Findings (savings and costs are estimates)")
-    for number, finding in enumerate(findings, 1):
-        _finding(screen, number, finding)
-
-
-def _finding(screen: Screen, number: int, finding: Finding) -> None:
-    line = finding["line"] and finding["line"].rsplit("/", 1)[-1]
-    kind = finding["step_kind"] and f"in {finding['step_kind']} steps"
-    place = ", ".join(filter(None, [kind, finding["module"], line]))
-    first = len(screen.lines)
-    screen.say(finding["title"] + (f" ({place})." if place else "."), indent=3)
-    screen.lines[first] = Text(f"{number}. ") + screen.lines[first][3:]
-    if finding["saving_ns"] is None and finding["saving_bytes"] is None:
-        screen.say(finding["change"], indent=3)
-        return
-    if finding["saving_ns"] is not None:
-        how = "up to" if finding["evidence"].get("is_upper_bound", True) else "about"
-        saving = f"{how} {units.duration(finding['saving_ns'])} a step"
-    else:
-        how = "up to" if finding["kind"] == "fragmentation" else "about"
-        saving = f"{how} {units.size(finding['saving_bytes'] or 0)}"
-    cost_ns = finding["cost_ns"]
-    cost = f", repeating {units.duration(cost_ns)} of work a step" if cost_ns else ""
-    screen.say(
-        f"Saves {saving}{cost}: {finding['change'][0].lower()}{finding['change'][1:]}", indent=3
-    )
+    findings.show(screen, answer["findings"])
 
 
 def _time(screen: Screen, answer: Summary, step_ns: int) -> None:

@@ -1,7 +1,7 @@
 """Lines and tables for a terminal. Whatever comes from a trace stays plain text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -11,6 +11,7 @@ from stepstats.views.names import shortened, shortened_apart
 # Control characters, and the marks that reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
+_HEIGHTS = " ▁▂▃▄▅▆▇█"
 GAP = "  "
 MISSING = "-"
 # A column of names is cut to no less than the first, and to the second before others give way.
@@ -19,6 +20,19 @@ _MIN_WIDTH, _FAIR_WIDTH = 8, 16
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def known(format_: Callable[[float], str], value: float | None) -> str | None:
+    return None if value is None else format_(value)
+
+
+def without_folder(line: str | None) -> str | None:
+    return line and line.rpartition("/")[2]
+
+
+def chart_row(eighths: Sequence[int], row: int) -> str:
+    """One row, counted from the bottom, of columns whose heights are in eighths of a row."""
+    return "".join(_HEIGHTS[min(max(height - 8 * row, 0), 8)] for height in eighths).rstrip()
 
 
 def bar(share: float, width: int = 10) -> str:

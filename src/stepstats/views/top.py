@@ -1,13 +1,13 @@
 """`top` in a terminal."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from stepstats.analysis.top import Row, Top
 from stepstats.trace import units
 from stepstats.trace.scopes import LAST_SEGMENT
 from stepstats.views.kernels import told_apart
-from stepstats.views.text import Screen
+from stepstats.views.text import Screen, known
 
 
 def show(screen: Screen, answer: Top) -> None:
@@ -35,14 +35,14 @@ def show(screen: Screen, answer: Top) -> None:
             [
                 name,
                 units.share(cost_ns, whole_ns),
-                _known(units.duration, row["device_ns"]),
-                None if is_tree else _known(units.duration, self_ns),
-                _known(units.duration, row["total_ns"]) if is_tree or not on_device else None,
-                _known(units.duration, row["forward_ns"] or None) if is_tree else None,
-                _known(units.duration, row["backward_ns"] or None) if is_tree else None,
+                known(units.duration, row["device_ns"]),
+                None if is_tree else known(units.duration, self_ns),
+                known(units.duration, row["total_ns"]) if is_tree or not on_device else None,
+                known(units.duration, row["forward_ns"] or None) if is_tree else None,
+                known(units.duration, row["backward_ns"] or None) if is_tree else None,
                 None if is_tree else f"{row['count']:,}",
-                _known(units.size, row["allocated_bytes"] or None),
-                _known(units.si, row["flops_per_s"]),
+                known(units.size, row["allocated_bytes"] or None),
+                known(units.si, row["flops_per_s"]),
             ]
         )
     allocated = "~Allocated" if answer["inferred"] else "Allocated"
@@ -60,7 +60,7 @@ def show(screen: Screen, answer: Top) -> None:
     screen.blank()
     if answer["omitted_rows"]:
         screen.say(f"{answer['omitted_rows']:,} more; --limit 0 shows all.", "dim")
-    if total["flops"] and total["flops_per_s"]:
+    if rows and total["flops"] and total["flops_per_s"]:
         is_mixed = by in ("module", "phase", "line")
         screen.say(
             f"{units.si(total['flops'])}FLOPs at {units.si(total['flops_per_s'])}FLOP/s, in ops "
@@ -70,10 +70,6 @@ def show(screen: Screen, answer: Top) -> None:
         )
     if answer["inferred"]:
         screen.say("~ inferred from the graph, not measured.", "dim")
-
-
-def _known(format_: Callable[[float], str], value: float | None) -> str | None:
-    return None if value is None else format_(value)
 
 
 def _tree(rows: list[Row]) -> Iterator[tuple[str, Row]]:

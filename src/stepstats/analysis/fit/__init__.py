@@ -64,7 +64,10 @@ def fit(
 
     `traces` holds the same steps at two or three sizes, such as batch sizes or sequence lengths.
     """
-    _check_request(traces, at, memory_bytes)
+    check_sizes(traces, at)
+    check_memory(memory_bytes)
+    if at is None and memory_bytes is None:
+        raise StepstatsError("give a size to predict (--at), a memory to fit in (--memory) or both")
     warnings = [warning for size in sorted(traces) for warning in traces[size].warnings]
     kinds = kinds_of({int(size): traces[size] for size in sorted(traces)}, warnings)
     last_size = int(max(traces))
@@ -163,10 +166,7 @@ def check_sizes(traces: Mapping[int, Trace], at: int | None) -> None:
             raise StepstatsError(f"a size is a whole number from 1 to 2^40, not {size!r}")
 
 
-def _check_request(traces: Mapping[int, Trace], at: int | None, memory_bytes: int | None) -> None:
-    check_sizes(traces, at)
-    if at is None and memory_bytes is None:
-        raise StepstatsError("give a size to predict (--at), a memory to fit in (--memory) or both")
+def check_memory(memory_bytes: int | None) -> None:
     if memory_bytes is not None and not memory_bytes > 0:
         raise StepstatsError(f"the memory must be more than 0 bytes, not {memory_bytes}")
 

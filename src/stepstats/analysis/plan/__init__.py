@@ -6,7 +6,7 @@ from typing import TypedDict, cast
 import numpy as np
 import polars as pl
 
-from stepstats.analysis.fit import check_sizes
+from stepstats.analysis.fit import check_memory, check_sizes
 from stepstats.analysis.measures import repeats
 from stepstats.analysis.measures.holders import Group, Holder, groups, holders
 from stepstats.analysis.measures.step_times import StepTimes
@@ -94,8 +94,7 @@ def plan(
     Without `memory_bytes`, it gives the frontier of peak against time. With recordings at two or
     three sizes, as for `fit`, it plans for the size `at`.
     """
-    if memory_bytes is not None and not memory_bytes > 0:
-        raise StepstatsError(f"the memory must be more than 0 bytes, not {memory_bytes}")
+    check_memory(memory_bytes)
     if isinstance(trace, Trace):
         if at is not None:
             raise StepstatsError("--at needs recordings at two sizes, as in 2=runs/2 4=runs/4")

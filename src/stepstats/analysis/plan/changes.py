@@ -8,7 +8,7 @@ import polars as pl
 from stepstats.analysis.plan import costs
 from stepstats.analysis.plan.regions import PART, regions
 from stepstats.analysis.plan.replay import SPAN, Holder, Replay, Rules
-from stepstats.analysis.plan.step import BEFORE, NEVER, PLACES_PER_NS, Step, during
+from stepstats.analysis.plan.step import NEVER, PLACES_PER_NS, Step, during, made_ns
 from stepstats.dialects.pytorch import training
 from stepstats.dialects.pytorch.caching_allocator import BLOCK_ROUNDING_BYTES
 from stepstats.trace.schema import device_kind
@@ -17,7 +17,6 @@ CHECKPOINT, OFFLOAD, PER_TENSOR = "checkpoint", "offload", "per_tensor_optimizer
 # A smaller tensor is not worth a copy to the host.
 MIN_OFFLOADED_BYTES = 2**20
 _BOUNDS = ["region", "change", "called_ns", "returned_ns"]
-_made_ns = pl.col("alloc_ns").fill_null(BEFORE)
 
 
 @dataclass(frozen=True)
@@ -82,8 +81,8 @@ def _reruns(step: Step, found: pl.DataFrame) -> pl.DataFrame:
     """
     saved = during(found.select("region", "called_ns", "returned_ns"), step.saved, "inside_ns")
     is_last = pl.col("forward_start_ns") == pl.col("forward_start_ns").max()
-    runs_last = (_made_ns >= pl.col("forward_start_ns")) | ~pl.col("saves_first")
-    is_dropped = pl.col("frees") & pl.col("is_own") & (_made_ns >= pl.col("called_ns"))
+    runs_last = (made_ns >= pl.col("forward_start_ns")) | ~pl.col("saves_first")
+    is_dropped = pl.col("frees") & pl.col("is_own") & (made_ns >= pl.col("called_ns"))
     reruns = saved.group_by("region").agg(
         again_ns=pl.col("began_ns").min(),
         over_ns=pl.col("done_ns").max(),
@@ -123,7 +122,7 @@ def _inputs(step: Step, bounds: pl.DataFrame) -> pl.DataFrame:
         .drop("inside_ns")
         .unique(["region", "id"], maintain_order=True)
         .join(older, on="id")
-        .filter(_made_ns < pl.col("called_ns"))
+        .filter(made_ns < pl.col("called_ns"))
     )
 
 
@@ -148,9 +147,9 @@ def _arguments(step: Step, reruns: pl.DataFrame) -> pl.DataFrame:
     others = (
         unread.join(bounds, on="region")
         .join(buffers, on="size")
-        .filter(_made_ns < pl.col("called_ns"), pl.col("end") > step.place("returned_ns"))
+        .filter(made_ns < pl.col("called_ns"), pl.col("end") > step.place("returned_ns"))
         .join(read, on=["region", "id"], how="anti")
-        .sort(-_made_ns, "id")
+        .sort(-made_ns, "id")
         .filter(pl.int_range(pl.len()).over(key) < pl.col("count"))
     )
     return pl.concat(
@@ -237,8 +236,7 @@ def _second_runs(step: Step, reruns: pl.DataFrame, rules: Rules) -> pl.DataFrame
     """What each checkpoint allocates. Its second run all falls in the nanosecond it begins."""
     reruns = reruns.with_columns(rule=_rules_of(reruns, rules))
     made = step.buffers.select("id", "bytes", "alloc_ns", "free_ns", "start_event", "end_event")
-    bounds = reruns.select(*_BOUNDS, "rule", "again_ns", returned=pl.col("stop_ns"))
-    bounds = bounds.drop("returned_ns").rename({"returned": "returned_ns"})
+    bounds = reruns.with_columns(returned_ns="stop_ns").select(*_BOUNDS, "rule", "again_ns")
     wanted = (
         during(
             reruns.select(_BOUNDS), step.saved.select("id", "inside_ns", "applied_ns"), "inside_ns"

@@ -3,9 +3,9 @@
 import polars as pl
 
 from stepstats.analysis.measures import op_costs, repeats
-from stepstats.analysis.plan.step import Step, inside_ns, outermost_work
+from stepstats.analysis.plan.step import Step, outermost_work
 from stepstats.trace import intervals
-from stepstats.trace.schema import HOST_WORK_KINDS, end_ns, is_device_work
+from stepstats.trace.schema import HOST_WORK_KINDS, end_ns, inside_ns, is_device_work
 
 # The host's time in PyTorch's checkpoint itself: for each call, and for each tensor that it saves.
 CHECKPOINT_NS, SAVED_TENSOR_NS = 300_000, 15_000

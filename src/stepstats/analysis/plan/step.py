@@ -15,15 +15,13 @@ from stepstats.analysis.plan import guesses
 from stepstats.dialects.pytorch import training
 from stepstats.trace import intervals
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import HOST_WORK_KINDS, end_ns, is_host
+from stepstats.trace.schema import HOST_WORK_KINDS, end_ns, inside_ns, is_host
 
 PLACES_PER_NS = 2**20
 BEFORE, NEVER = -(2**62), 2**62
 # A number that an op wraps in a tensor is kept by autograd even under a checkpoint.
 MAX_SCALAR_BYTES = 8
-# Modules and ops are timed by two clocks, so an op counts as where it is just after its start.
-_SKEW_NS = 1000
-_made_ns = pl.col("alloc_ns").fill_null(BEFORE)
+made_ns = pl.col("alloc_ns").fill_null(BEFORE)
 
 
 class Step:
@@ -118,7 +116,7 @@ class Step:
             self.trace.tensors.select("op_id", id="allocation")
             .join(writers, on="op_id")
             .join(buffers.select("id", "alloc_ns"), on="id")
-            .filter(_made_ns < pl.col("start_ns"))
+            .filter(made_ns < pl.col("start_ns"))
             .select("id", "inside_ns")
         )
 
@@ -167,7 +165,7 @@ class Step:
             pairs.unique()
             .join(self.nodes, on="node")
             .join(own, on="id")
-            .filter(_made_ns <= pl.col("forward_end_ns"))
+            .filter(made_ns <= pl.col("forward_end_ns"))
             .with_columns(
                 frees=pl.col("free_ns").is_between("began_ns", "done_ns").fill_null(False)
             )
@@ -211,9 +209,6 @@ class Step:
         began_ns = self.nodes["began_ns"]
         following = np.searchsorted(began_ns, copies["alloc_ns"]).clip(0, len(began_ns) - 1)
         return copies.select("id", end_ns=began_ns.gather(following) - 1)
-
-
-inside_ns = pl.col("start_ns") + (pl.col("duration_ns") // 2).clip(upper_bound=_SKEW_NS)
 
 
 def outermost_work(ops: pl.DataFrame) -> pl.Series:

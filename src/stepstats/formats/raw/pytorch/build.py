@@ -20,14 +20,13 @@ from stepstats.formats.raw.pytorch.compiled import Compiled
 from stepstats.formats.raw.pytorch.observed import Observed
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.formats.source import Source
-from stepstats.trace import lifetimes
-from stepstats.trace.schema import Int, end_ns, is_host, is_work
+from stepstats.trace import intervals, lifetimes
+from stepstats.trace.schema import Int, end_ns, inside_ns, is_host, is_work
 from stepstats.trace.tables import built
 
 # Of ops that ran between two steps, or in one that raised.
 _NO_STEP = -1
 _NEVER_NS = 2**62
-_SKEW_NS = 1000
 _PREFETCHED = (
     "the DataLoader's workers got ahead while the Recorder saved each step, so waiting for input, "
     "and the step, can be longer than recorded; `stepstats record` makes no such pause"
@@ -103,7 +102,7 @@ class Whole:
     def one_step(self, step: Step) -> Built:
         is_own = self.ops["step"] == step.number
         # For each of the window's ops, its row in this step.
-        new_id = pl.select(pl.when(is_own).then(is_own.cast(Int).cum_sum() - 1)).to_series()
+        new_id = intervals.new_rows(is_own)
         ops = self.ops.filter(is_own)
         ops = ops.with_columns(*_renumbered(ops, new_id, "id", "parent", "forward"), step=0)
         if ops.is_empty() and self._window.steps == [step] and not step.error:
@@ -141,8 +140,6 @@ class Whole:
 
     def _placed_in_source(self, events: pl.DataFrame) -> pl.DataFrame:
         """Add the `module`, `line` and `gap_module` that Python was in."""
-        # Just inside the op, so that a small difference between the two clocks does not matter.
-        inside_ns = pl.col("start_ns") + (pl.col("duration_ns") // 2).clip(upper_bound=_SKEW_NS)
         # If one stretch of Python fills most of a gap between ops, it covers the gap's middle.
         idle_since_ns = pl.when(pl.col("kind") == "op").then(end_ns).cum_max().forward_fill()
         gap_ns = pl.col("start_ns") - idle_since_ns.shift().over("lane", "step")

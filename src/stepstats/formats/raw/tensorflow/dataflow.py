@@ -57,7 +57,7 @@ class Dataflow:
         is_alias = values.select(pl.col("op").str.contains(ALIASES).fill_null(False)).to_series()
         origin = intervals.nearest(values["viewed"], ~is_alias)
         owns = ~is_alias & values["bytes"].is_not_null()
-        number = pl.select(pl.when(owns).then(owns.cast(Int).cum_sum() - 1)).to_series()
+        number = intervals.new_rows(owns)
         values = values.with_columns(allocation=number.gather(origin))
         edges = edges.with_columns(allocation=values["allocation"].gather(edges["value"]))
         edges = edges.filter(pl.col("producer").is_not_null() | pl.col("allocation").is_not_null())
@@ -205,16 +205,7 @@ def _nodes(program: Program, outputs: pl.DataFrame) -> pl.DataFrame:
     names = ["node", "op", "kernel", "placement", "line", "category"]
     nodes = pl.DataFrame(
         [
-            (
-                n.name,
-                n.op,
-                n.kernel,
-                n.placement,
-                n.line,
-                n.category,
-                len(n.inputs),
-                n.call,
-            )
+            (n.name, n.op, n.kernel, n.placement, n.line, n.category, len(n.inputs), n.call)
             for n in program.nodes
         ],
         schema={**dict.fromkeys(names, Text), "arity": Int, "call": Int},

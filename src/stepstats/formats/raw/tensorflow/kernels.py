@@ -147,7 +147,7 @@ def kernels(planes: Planes) -> pl.DataFrame:
 def keep(rows: pl.DataFrame, wanted: pl.Series) -> pl.DataFrame:
     """Filter rows, and renumber `id` and `parent`."""
     wanted = wanted.fill_null(False)
-    new_id = pl.select(pl.when(wanted).then(wanted.cast(pl.Int64).cum_sum() - 1)).to_series()
+    new_id = intervals.new_rows(wanted)
     return rows.with_columns(id=new_id, parent=new_id.gather(rows["parent"])).filter(wanted)
 
 
