@@ -120,12 +120,14 @@ def attempt(name, seed, folder):
     except stepstats.StepstatsError as error:
         assert "\n" not in str(error)
         return False
-    commands = ["history", "summary"] if name == "log" else ["summary", "top", "memory", "roofline"]
+    commands = ["history", "summary", "top", "memory", "roofline", "path", "plan", "ranks"]
     for command in commands:
         with suppress(stepstats.StepstatsError):
             answer = getattr(stepstats, command)(trace)
             json.dumps(answer, allow_nan=False)
             import_module(f"stepstats.views.{command}").show(Screen(80), answer)
+    with suppress(stepstats.StepstatsError):
+        stepstats.report(trace, folder / "report.html", base=trace)
     if name in FILES:
         with suppress(stepstats.StepstatsError):
             stepstats.convert(path, folder / "out", to="delimited", model=model, overwrite=True)

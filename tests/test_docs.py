@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, output
 
 import stepstats
 from stepstats.cli.main import app
@@ -75,6 +75,10 @@ def test_each_command_has_a_section_with_its_options(name):
     documented, real = options_in(section), spellings(app.commands[name])
     assert not [names for names in real if not names & documented]
     assert documented <= set().union(*real)
+
+
+def test_the_help_cuts_no_commands_description_short():
+    assert "...\n" not in output("--help").partition("Commands:")[2]
 
 
 def test_the_reference_has_every_spelling_of_every_option():

@@ -23,11 +23,19 @@ Model = Annotated[
     Path | None,
     Option("--model", help="For an ONNX Runtime profile: the model, for edges and memory."),
 ]
+Limit = Annotated[
+    int | None,
+    Option(min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print the answer as JSON.")]
 Force = Annotated[bool, Option("--force", help="Replace what is already there.")]
 
 PIPED_WIDTH = 80
 MAX_WIDTH = 120
+
+
+def rows_to_show(limit: int | None, screenful: int, as_json: bool) -> int:
+    return limit if limit is not None else 0 if as_json else screenful
 
 
 def emit(text: str) -> None:
@@ -52,6 +60,10 @@ def deliver(answer: Mapping[str, Any], view: str, as_json: bool = False) -> None
         emit(json.dumps(answer, indent=2))
     else:
         _draw(import_module(f"stepstats.views.{view}").show, answer)
+    tell_warnings(answer)
+
+
+def tell_warnings(answer: Mapping[str, Any]) -> None:
     for warning in answer["warnings"]:
         tell(f"warning: {warning}")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import stepstats
-from stepstats.cli.common import AsJson, Kind, Rank, Step, deliver, emit, tell
+from stepstats.cli.common import AsJson, Kind, Limit, Rank, Step, deliver, emit, rows_to_show, tell
 from stepstats.cli.parsing import Argument, Option
 from stepstats.errors import StepstatsError
 
@@ -27,10 +27,7 @@ def diff(
     markdown: Annotated[
         bool, Option("--markdown", help="Print Markdown, for a pull request.")
     ] = False,
-    limit: Annotated[
-        int | None,
-        Option(min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."),
-    ] = None,
+    limit: Limit = None,
     step: Step = None,
     rank: Rank = None,
     kind: Kind = None,
@@ -44,7 +41,7 @@ def diff(
     budgets = _budgets(fail_over or [])
     traces = (stepstats.load(path, step=step, rank=rank, kind=kind) for path in (base, new))
     answer = stepstats.diff(*traces, by=by, fail_over=budgets)
-    if shown := limit if limit is not None else 0 if as_json else SCREENFUL:
+    if shown := rows_to_show(limit, SCREENFUL, as_json):
         answer["omitted_rows"] = len(answer["rows"][shown:])
         del answer["rows"][shown:]
     if markdown:

@@ -5,7 +5,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import stepstats
-from stepstats.cli.common import AsJson, Force, Kind, Model, Rank, Step, TracePath, emit, tell
+from stepstats.cli.common import (
+    AsJson,
+    Force,
+    Kind,
+    Model,
+    Rank,
+    Step,
+    TracePath,
+    emit,
+    tell,
+    tell_warnings,
+)
 from stepstats.cli.parsing import Option
 from stepstats.errors import StepstatsError
 from stepstats.trace import units
@@ -71,7 +82,6 @@ def convert(
 def _announce(answer: "Converted", out: Path, as_json: bool) -> None:
     if as_json:
         emit(json.dumps(answer, indent=2))
-    for warning in answer["warnings"]:
-        tell(f"warning: {warning}")
+    tell_warnings(answer)
     written = units.count(len(answer["files"]), "file")
     tell(f"wrote {out}" if answer["files"] == [str(out)] else f"wrote {written} in {out}")

@@ -28,7 +28,7 @@ def fit(
     kind: Kind = None,
     as_json: AsJson = False,
 ) -> None:
-    """Predict the memory peak at another batch size, and the largest that fits."""
+    """Predict the peak at another size, and the largest that fits."""
     memory_bytes = None if memory is None else memory_bytes_in(memory)
     traces = {
         size: stepstats.load(path, step=step, rank=rank, kind=kind)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import stepstats
-from stepstats.cli.common import AsJson, Kind, Rank, deliver, emit, tell
+from stepstats.cli.common import AsJson, Kind, Rank, deliver, emit, tell_warnings
 from stepstats.cli.parsing import Argument, Option
 
 Recording = Annotated[
@@ -22,7 +22,7 @@ def history(
     limit: Limit = 0,
     as_json: AsJson = False,
 ) -> None:
-    """The whole run, step by step: leaks, slowdowns, stalls, and how it ended."""
+    """The whole run: leaks, slowdowns, stalls, and how it ended."""
     from stepstats.analysis.history import with_table
 
     trace = stepstats.load(recording, rank=rank)
@@ -34,5 +34,4 @@ def history(
     rows = steps.write_ndjson().rstrip().replace("\n", ",\n    ")
     opening = json.dumps(answer, indent=2).removesuffix("\n}")
     emit(f'{opening},\n  "steps": [\n    {rows}\n  ]\n}}')
-    for warning in answer["warnings"]:
-        tell(f"warning: {warning}")
+    tell_warnings(answer)

@@ -31,7 +31,7 @@ def plan(
     rank: Rank = None,
     as_json: AsJson = False,
 ) -> None:
-    """The cheapest changes that make a training step fit in memory, as code."""
+    """The cheapest changes that make a step fit in memory, as code."""
     from stepstats.formats.codecs.atomic import write_atomically
     from stepstats.formats.output import refuse_to_overwrite
 

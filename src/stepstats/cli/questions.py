@@ -3,14 +3,19 @@
 from typing import Annotated
 
 import stepstats
-from stepstats.cli.common import AsJson, Kind, Model, Rank, Step, TracePath, deliver
+from stepstats.cli.common import (
+    AsJson,
+    Kind,
+    Limit,
+    Model,
+    Rank,
+    Step,
+    TracePath,
+    deliver,
+    rows_to_show,
+)
 from stepstats.cli.parsing import Option
 from stepstats.errors import StepstatsError
-
-Limit = Annotated[
-    int | None,
-    Option(min=0, help="Rows to show; 0 is all. By default a screenful, and in JSON all."),
-]
 
 
 def summary(
@@ -21,7 +26,7 @@ def summary(
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
-    """Where the time and the memory went, and what to change, on one screen."""
+    """Where the time and the memory went, and what to change."""
     loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.summary(loaded), "summary", as_json)
 
@@ -49,7 +54,7 @@ def memory(
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
-    """What held the memory at its peak."""
+    """What held the memory at its peak, or when it ran out."""
     loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.memory(loaded), "memory", as_json)
 
@@ -95,7 +100,3 @@ def whatif(
             ) from None
     loaded = stepstats.load(trace, step=step, rank=rank, kind=kind, model=model)
     deliver(stepstats.whatif(loaded, factors), "whatif", as_json)
-
-
-def rows_to_show(limit: int | None, screenful: int, as_json: bool) -> int:
-    return limit if limit is not None else 0 if as_json else screenful

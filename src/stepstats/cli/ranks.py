@@ -19,7 +19,7 @@ def ranks(
     kind: Kind = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare a job's ranks, and name the straggler that the others wait for."""
+    """Compare a job's ranks, and name the one that others wait for."""
     if scheduler is not None:
         # Dask logs tracebacks for the failures that reach the user as one line.
         logging.getLogger("distributed.client").disabled = True

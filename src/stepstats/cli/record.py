@@ -84,7 +84,7 @@ def record(
     ] = None,
     force: Force = False,
 ) -> None:
-    """Run a job unchanged, record a few of its steps and print their summary."""
+    """Run a job unchanged, record a few steps and print a summary."""
     from stepstats.capture.plan import Plan
     from stepstats.cli import record_job, record_model
 

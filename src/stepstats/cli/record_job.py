@@ -50,7 +50,7 @@ def run(
             if ending.all_were_signalled:
                 launch.wait_for_saving()
             launch.end_logs(ending.status)
-            _explain(launch, plan, ending.status, folder.path, words[0] == sys.executable)
+            _explain(launch, plan, ending.status, out, words[0] == sys.executable)
             from stepstats.cli import record_results
 
             record_results.build_and_summarise(folder, launch.id, out, plan)
@@ -79,7 +79,7 @@ def _explain(launch: Launch, plan: Plan, status: int, out: Path, is_our_python: 
     """Say why there are fewer steps than were asked for, unless the job's own failure says it."""
     statuses = launch.statuses()
     if not launch.was_loaded():
-        first_line, _, advice = _NEVER_LOADED.format(out=out).partition("\n")
+        first_line, _, advice = _NEVER_LOADED.format(out=out.absolute()).partition("\n")
         tell(first_line)
         print(advice, file=sys.stderr)
     elif not statuses and (cause := launch.why_it_failed()):

@@ -65,7 +65,7 @@ def build_and_summarise(folder: Folder, launch: str, out: Path, plan: Plan) -> N
             tell(f"{out} already had a run, so another is in {shown}")
         # After running out of memory, the report has said it all.
         is_first = home == next(iter(files))
-        summarise(own, shown, plan.record_timeline and is_first and not reports)
+        _summarise(own, shown, plan.record_timeline and is_first and not reports)
 
 
 def _narrow_to_failures(windows: list[RawWindow], plan: Plan) -> None:
@@ -76,7 +76,7 @@ def _narrow_to_failures(windows: list[RawWindow], plan: Plan) -> None:
             window.steps = [step for step in window.steps if step.error]
 
 
-def summarise(files: list[Path], out: Path, with_summary: bool) -> None:
+def _summarise(files: list[Path], out: Path, with_summary: bool) -> None:
     ranks = {output.rank_of_step_file(file) for file in files}
     # Under `torchrun -m stepstats record`, each rank has a launcher of its own.
     if 0 not in ranks and identity.stated_place().rank != 0:

@@ -3,9 +3,18 @@
 from typing import Annotated
 
 import stepstats
-from stepstats.cli.common import AsJson, Kind, Model, Rank, Step, TracePath, deliver
+from stepstats.cli.common import (
+    AsJson,
+    Kind,
+    Limit,
+    Model,
+    Rank,
+    Step,
+    TracePath,
+    deliver,
+    rows_to_show,
+)
 from stepstats.cli.parsing import Option
-from stepstats.cli.questions import Limit, rows_to_show
 
 
 def roofline(
