@@ -237,6 +237,17 @@ def test_repeated_step_numbers_and_several_hosts(tmp_path):
     assert "step numbers repeat" in trace.warnings[0]
 
 
+@pytest.mark.parametrize("name", ["backend_compile_and_load", "tf.function-graph_building"])
+def test_a_step_that_compiles_is_left_out_of_the_means(tmp_path, name):
+    thread = [("train", 0, 990, {"step_num": 0}), (name, 1, 900, {}), ("a:Add", 950, 2, {})]
+    for step in (1, 2):
+        start_ns = 990 + 10 * step
+        thread += [("train", start_ns, 9, {"step_num": step}), ("a:Add", start_ns + 1, 2, {})]
+    found = stepstats.summary(made_up(tmp_path / "profile", {"/host:CPU": {"python": thread}}))
+    kinds = [(kind["kind"], kind["count"]) for kind in found["step_kinds"]]
+    assert (kinds, found["time_ns"]) == ([("other", 2), ("compile", 1)], 4)
+
+
 def test_damaged_empty_and_foreign_files_are_told_apart(tmp_path):
     path = tmp_path / "x"
     thread = [("a:Add", n, 1, {}) for n in range(50)]

@@ -161,6 +161,8 @@ def test_the_failure_that_ends_the_job_is_reported_with_the_variable_that_holds_
 @pytest.mark.torch
 def test_other_commands_read_a_census(pytorch, tmp_path):
     assert "Step 10 ran out of memory" in output("summary", pytorch.out)
+    (host,) = stepstats.summary(stepstats.load(pytorch.out, step=10))["devices"]
+    assert host["busy_share"] is None
     assert len(stepstats.history(pytorch.out)["steps"]) == 13
     output("report", "-o", tmp_path / "report.html", pytorch.out)
 

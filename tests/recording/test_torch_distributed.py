@@ -56,6 +56,9 @@ def test_memory_is_what_the_job_and_its_allocator_count(case, folder):
         if case in BUCKETED:
             buckets = at_end.filter(category="communication", label="gradient bucket")
             assert buckets["bytes"].sum() == counted["parameter"]
+            assert not any(
+                h["shape"] for h in allocator["holders"] if h["label"] == "gradient bucket"
+            )
         if case in SHARDED:
             # A third of the model is gathered at a time, from two shards, in 16 bits at least.
             gathered = trace.allocations.filter(category="communication")

@@ -72,7 +72,9 @@ def devices(trace: Trace, observed: pl.DataFrame, gaps: pl.DataFrame | None) -> 
         if key not in accelerators:
             # A host that runs ahead of its accelerator does some of its work before the observed
             # time begins, so its share is capped.
-            row["busy_share"] = min(row["busy_ns"] / whole_ns, 1.0) if whole_ns else None
+            # Ops that all take no time were not timed, as after a failure outside any window.
+            if whole_ns and row["busy_ns"]:
+                row["busy_share"] = min(row["busy_ns"] / whole_ns, 1.0)
         elif gaps is not None:
             own = gaps.filter(rank=rank, device=name)
             causes = dict(own.group_by("cause").agg(pl.col("idle_ns").sum()).iter_rows())

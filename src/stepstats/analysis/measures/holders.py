@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict, cast
 import polars as pl
 
 from stepstats.trace import lifetimes
-from stepstats.trace.labels import COUNTED_ONLY, UNEXPLAINED
+from stepstats.trace.labels import BUCKET, COUNTED_ONLY, UNEXPLAINED
 from stepstats.trace.model import Trace
 
 # The categories that a model holds whatever the size of its input.
@@ -86,8 +86,9 @@ def holders(
     trace: Trace, buffers: pl.DataFrame, start_ns: int, more: Sequence[str] = ()
 ) -> pl.DataFrame:
     """Rows of `allocations` as Holders, largest first, with any `more` of their columns."""
-    shapes = trace.tensors.filter(pl.col("allocation").is_in(buffers["id"].implode()))
-    # A write to a part of a buffer, such as a bucket, does not give the shape of the whole.
+    # A write to a part of a buffer does not give the whole's shape, and a bucket has only parts.
+    shaped = buffers.filter(pl.col("label").ne_missing(BUCKET))
+    shapes = trace.tensors.filter(pl.col("allocation").is_in(shaped["id"].implode()))
     shapes = shapes.sort("bytes", descending=True, nulls_last=True, maintain_order=True)
     shapes = shapes.unique("allocation", keep="first").select("dtype", "shape", id="allocation")
     makers = trace.ops.select(pl.col("node", "op", "phase").gather(buffers["op_id"]))

@@ -34,3 +34,5 @@ EXECUTOR_TURN = "ExecutorState::Process"
 NEXT_BATCH = "IteratorGetNext"
 # Events that show XLA's compiler at work.
 COMPILING = r"^(?:XlaCompil|CpuCompiler|HloPass)"
+# The ranges in which JAX compiles a function, and TensorFlow traces one.
+PREPARING = r"^(?:backend_compile|tf\.function-graph_building)"

@@ -46,6 +46,7 @@ def read(source: Source) -> Trace:
     ran = set(ops["hlo_op"].drop_nulls().unique())
     ops = origins.placed(ops, origins.instructions(payload, ran, warnings))
     bounds, ops = steps.split(events, ops, warnings)
+    bounds = steps.with_kinds(bounds, ops)
     tables = memory.to_tables(events, ops, bounds, warnings)
     trace = interpreted_trace(FORMAT, warnings, ops=ops, steps=bounds, devices=devices, **tables)
     return with_key(back_to_back(trace), rank=pl.lit(_rank(source.path)))

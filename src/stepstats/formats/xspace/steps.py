@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.dialects.tensorflow.events import COMPILING, PREPARING
 from stepstats.formats.clock import step_at
 from stepstats.formats.xspace.accelerators import device_of
 from stepstats.trace import intervals
@@ -50,6 +51,14 @@ def split(
         .sort("start_ns", "step")
     )
     return bounds, ops.with_columns(_step.fill_null(step_at(ops["start_ns"], bounds)))
+
+
+def with_kinds(bounds: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
+    """Set apart the steps that traced or compiled, as a profile's first step often does."""
+    names = ops.lazy().filter(kind="range").select("step", "op").unique()
+    compiled = names.filter(pl.col("op").str.contains(f"{PREPARING}|{COMPILING}")).collect()
+    is_among = _step.is_in(compiled["step"].implode())
+    return bounds.with_columns(kind=pl.when(is_among).then(pl.lit("compile")))
 
 
 def _marks(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:

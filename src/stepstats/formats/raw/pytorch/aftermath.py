@@ -15,7 +15,7 @@ from stepstats.formats.raw.pytorch.matching import Node, Place, Traced
 from stepstats.formats.raw.pytorch.observed import Observed
 from stepstats.formats.raw.sidecar import Built, RawWindow
 from stepstats.trace import units
-from stepstats.trace.labels import COUNTED_ONLY, UNEXPLAINED
+from stepstats.trace.labels import BUCKET, COUNTED_ONLY, UNEXPLAINED
 from stepstats.trace.making import make_trace
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import Int, Text
@@ -231,7 +231,7 @@ class _Aftermath:
         if self._whole is None:
             return pl.DataFrame()
         lasting = self._whole.allocations.filter(
-            pl.col("free_ns").is_null(), pl.col("label") == buffers.BUCKET
+            pl.col("free_ns").is_null(), pl.col("label") == BUCKET
         )
         missed = lasting.join(self._held, on=_WHERE, how="anti")
         return missed.select("device", "bytes", "category", "label")

@@ -6,8 +6,7 @@ from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.pytorch import ops as pytorch_ops
 from stepstats.formats.raw.pytorch import unreported
 from stepstats.trace import lifetimes
-
-BUCKET = "gradient bucket"
+from stepstats.trace.labels import BUCKET
 
 
 def to_tables(
