@@ -16,7 +16,7 @@ import polars as pl
 from stepstats.formats.source import Source
 from stepstats.trace import units
 
-BATCH_BYTES = 4 << 20
+BATCH_BYTES = 2 << 20
 MAX_EVENT_BYTES = 16 << 20
 MAX_METADATA_BYTES = 64 << 20
 # Levels of objects and lists in one event, itself included.
@@ -25,9 +25,10 @@ MAX_DEPTH = 500
 MAX_INNER_OBJECTS = 256
 
 E = TypeVar("E")
+B = TypeVar("B")
 
 # Before msgspec 0.21, the second is not a kind of the first.
-_BAD_JSON = (ValueError, msgspec.DecodeError)
+BAD_JSON = (ValueError, msgspec.DecodeError)
 _BARE_LIST = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 # Between two events, though also between two objects inside one.
@@ -65,39 +66,43 @@ class Events(Generic[E]):
     """Iterate once for the batches. `metadata` and `warnings` are complete after that."""
 
     def __init__(
-        self,
-        source: Source,
-        event_type: type[E],
-        batch_bytes: int | None = None,
-        mend: Callable[[bytes], bytes] = bytes,
+        self, source: Source, event_type: type[E], mend: Callable[[bytes], bytes] = bytes
     ) -> None:
         """`mend` is applied to each event of a batch that is not valid JSON."""
         # The text outside the list of events.
         self.metadata = b""
-        # The latest batch as lists in JSON, for a reader that needs more of a rare kind of event.
-        self.batch_json: list[bytes] = []
         self._source, self._mend = source, mend
-        self._batch_bytes = batch_bytes or BATCH_BYTES
+        # What has been read and is not yet decoded.
+        self._text = b""
         self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         self._one = msgspec.json.Decoder(event_type, strict=False)
-        self._read = self._unreadable = 0
-        self._ended = False
+        self._unreadable = 0
+        self._has_read = self._ended = False
 
     def __iter__(self) -> Iterator[list[E]]:
+        return self.decoded(self._as_list)
+
+    def decoded(self, decode: Callable[[memoryview], B]) -> Iterator[B]:
+        """The batches as `decode` makes them from the text of events, each with a comma after it.
+
+        It must raise one of BAD_JSON if any event is bad, and is then given the good ones.
+        """
         chunks = self._source.chunks()
-        text = self._up_to_events(chunks)
+        self._text = self._up_to_events(chunks)
         try:
-            for chunk in chunks:
-                text += chunk
-                if len(text) >= (MAX_METADATA_BYTES if self._ended else self._batch_bytes):
-                    yield self._take(text, chunks)
-                    self.batch_json = []
-            yield self._take_batch(text) + self._take_one_by_one(text, is_last=True)
+            while self._read_more(chunks):
+                if self._ended:
+                    raise self._too_long("its metadata", MAX_METADATA_BYTES)
+                yield from self._take_batch(decode) or map(decode, self._take_one_by_one(False))
+                if len(self._text) > MAX_EVENT_BYTES and not self._ended:
+                    raise self._too_long("an event", MAX_EVENT_BYTES)
+            yield from self._take_batch(decode)
+            yield from map(decode, self._take_one_by_one(is_last=True))
         except RecursionError as error:
             cause = f"its JSON is nested past the limit of {MAX_DEPTH} levels"
             raise self._source.error(cause) from error
-        self.metadata += text
-        if not self._read and (self._unreadable or not self._ended):
+        self.metadata += self._text
+        if not self._has_read and (self._unreadable or not self._ended):
             raise self._source.damaged("none of its events can be read")
 
     @property
@@ -110,69 +115,73 @@ class Events(Generic[E]):
             warnings.append("the file ends early; every whole event was read")
         return warnings
 
-    def _up_to_events(self, chunks: Iterator[bytes]) -> bytearray:
+    def _up_to_events(self, chunks: Iterator[bytes]) -> bytes:
         text = bytearray()
         for chunk in chunks:
             searched = max(len(text) - 256, 0)
             text += chunk
             if opening := _BARE_LIST.match(text[:4096]) or _EVENTS_KEY.search(text, searched):
                 self.metadata = bytes(text[: opening.start()])
-                return text[opening.end() :]
+                return bytes(text[opening.end() :])
             if len(text) > MAX_METADATA_BYTES:
                 raise self._too_long("its metadata", MAX_METADATA_BYTES)
         if re.search(rb"\}\s*\Z", text[-256:]) and text.count(b"{") == text.count(b"}"):
             raise self._source.nothing_recorded()
         raise self._source.damaged("it ends before its first event")
 
-    def _take(self, text: bytearray, chunks: Iterator[bytes]) -> list[E]:
-        """Remove the whole events from the front of `text`."""
-        if self._ended:
-            raise self._too_long("its metadata", MAX_METADATA_BYTES)
-        events = self._take_batch(text) or self._take_one_by_one(text, is_last=False)
-        if len(text) > MAX_EVENT_BYTES and not self._ended:
-            raise self._too_long("an event", MAX_EVENT_BYTES)
-        # One event fills the batch. Read well ahead, so as not to scan it again for every chunk.
-        if len(text) >= self._batch_bytes:
-            wanted = len(text) + BATCH_BYTES
-            while len(text) < wanted and (chunk := next(chunks, b"")):
-                text += chunk
-        return events
+    def _as_list(self, events: memoryview) -> list[E]:
+        text = b"".join((b"[", events[:-1], b"]"))
+        decoded: list[E] = self._many.decode(text)
+        check_depth(text, MAX_DEPTH + 1)
+        return decoded
 
-    def _take_batch(self, text: bytearray) -> list[E]:
-        gaps = list(_GAP.finditer(bytes(text[-8192:])))
+    def _read_more(self, chunks: Iterator[bytes]) -> bool:
+        """Whether there was a whole batch more, or more metadata than is allowed."""
+        # Read well ahead, so that a long event is not scanned again for every batch.
+        wanted_bytes = max(BATCH_BYTES, min(len(self._text), MAX_EVENT_BYTES // 4))
+        if self._ended:
+            wanted_bytes = MAX_METADATA_BYTES - len(self._text)
+        parts = [self._text]
+        while wanted_bytes > 0 and (chunk := next(chunks, b"")):
+            parts.append(chunk)
+            wanted_bytes -= len(chunk)
+        self._text = b"".join(parts)
+        return wanted_bytes <= 0
+
+    def _take_batch(self, decode: Callable[[memoryview], B]) -> list[B]:
+        """All the whole events as one batch, or nothing if any is bad."""
+        text = self._text
+        gaps = list(_GAP.finditer(text, max(len(text) - 8192, 0)))
         if self._ended or not gaps:
             return []
-        offset = max(len(text) - 8192, 0)
-        batch = b"".join((b"[", memoryview(text)[: offset + gaps[-1].start() + 1], b"]"))
+        end = text.index(b",", gaps[-1].start()) + 1
         try:
-            events: list[E] = self._many.decode(batch)
-        except _BAD_JSON:
+            batch = decode(memoryview(text)[:end])
+        except BAD_JSON:
             return []
-        _check_depth(batch, MAX_DEPTH + 1)
-        self.batch_json.append(batch)
-        del text[: offset + gaps[-1].end()]
-        self._read += len(events)
-        return events
+        self._text, self._has_read = text[gaps[-1].end() :], True
+        return [batch]
 
-    def _take_one_by_one(self, buffer: bytearray, is_last: bool) -> list[E]:
-        text = _UNFINISHED_GAP.sub(b"}", buffer) if is_last else bytes(buffer)
+    def _take_one_by_one(self, is_last: bool) -> list[memoryview]:
+        """The good events as one text, if there are any."""
+        text = _UNFINISHED_GAP.sub(b"}", self._text) if is_last else self._text
         gaps = list(_GAP.finditer(text))
         starts = [0, *(gap.end() for gap in gaps)]
         ends = [*(gap.start() + 1 for gap in gaps), len(text)]
-        events: list[E] = []
+        events: list[bytes] = []
         piece = 0
         while piece < len(starts) and not self._ended:
             start = starts[piece]
             event, pieces = self._shortest(text, start, ends[piece : piece + MAX_INNER_OBJECTS])
             at_end = piece + pieces == len(starts)
             if at_end and not is_last:
-                del buffer[:start]  # It may go on in text that is still to come.
+                self._text = text[start:]  # It may go on in text that is still to come.
                 break
             end = ends[piece]
             if event is None and (ending := self._ending(text, start, ends[piece + pieces - 1])):
                 event, end = ending
                 self._ended = True
-                del buffer[:end]
+                self._text = self._text[end:]
             if event is not None:
                 events.append(event)
             elif self._ended or not at_end:
@@ -180,44 +189,43 @@ class Events(Generic[E]):
                 self._unreadable += len(_PHASE.findall(text, start, end))
             piece += 1 if event is None else pieces
         if is_last and not self._ended:
-            buffer.clear()
-        self._read += len(events)
-        return events
+            self._text = b""
+        self._has_read |= bool(events)
+        return [memoryview(b",".join([*events, b""]))] if events else []
 
-    def _shortest(self, text: bytes, start: int, ends: list[int]) -> tuple[E | None, int]:
+    def _shortest(self, text: bytes, start: int, ends: list[int]) -> tuple[bytes | None, int]:
         """The event at `start`, or None, and how many pieces it took to find that out."""
         for pieces, end in enumerate(ends, 1):
             try:
                 return self._event(text[start:end]), pieces
-            except _BAD_JSON as error:
+            except BAD_JSON as error:
                 if not _is_truncated(error):
                     return None, pieces
         return None, len(ends)
 
-    def _ending(self, text: bytes, start: int, end: int) -> tuple[E | None, int] | None:
+    def _ending(self, text: bytes, start: int, end: int) -> tuple[bytes | None, int] | None:
         """If the list of events closes between these offsets, its last event and where it ends."""
         for closing in islice(_LIST_END.finditer(text[start:end]), MAX_INNER_OBJECTS):
             after = start + closing.end()
             try:
                 return self._event(text[start : start + closing.start() + 1]), after
-            except _BAD_JSON as error:
+            except BAD_JSON as error:
                 # A list inside a bad event looks the same, but what follows is not the file's end.
                 if not _is_truncated(error) and _closes_file(text[after:]):
                     return None, after
         return None
 
-    def _event(self, text: bytes) -> E:
+    def _event(self, text: bytes) -> bytes:
+        """Raises unless it is a sound event."""
         mended = self._mend(text)
-        event = self._one.decode(mended)
-        _check_depth(text, MAX_DEPTH)
-        self.batch_json.append(b"[%b]" % mended)
-        return event
+        self._one.decode(mended)
+        return mended
 
     def _too_long(self, what: str, limit_bytes: int) -> Exception:
         return self._source.error(f"{what} is longer than the limit of {units.size(limit_bytes)}")
 
 
-def _check_depth(valid_json: bytes, limit: int) -> None:
+def check_depth(valid_json: bytes, limit: int = MAX_DEPTH) -> None:
     """The decoder gives up too, but at a depth that varies with Python's version and stack."""
     if len(valid_json) <= 2 * limit:
         return
@@ -242,6 +250,6 @@ def _closes_file(rest: bytes) -> bool:
         msgspec.json.decode(
             b'{"":0%b' % (rest.strip().replace(b"\\", b"/") or b"}"), type=msgspec.Raw
         )
-    except _BAD_JSON:
+    except BAD_JSON:
         return False
     return True

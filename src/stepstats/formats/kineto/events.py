@@ -1,31 +1,24 @@
 """The events of a Kineto file, as columns."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
-from operator import attrgetter
 from typing import Any
 
 import polars as pl
 from msgspec import Raw, Struct, field
-from msgspec.json import decode as decode_json
-from msgspec.structs import replace
+from msgspec.json import Decoder
 
 from stepstats.dialects.pytorch import signatures
 from stepstats.dialects.pytorch.dtypes import input_dtypes
-from stepstats.formats.codecs import json_events
+from stepstats.formats.codecs import json_events, json_forms
 from stepstats.formats.source import Source
 from stepstats.trace import distinct
 
 _ODD_NAME = re.compile(rb'"name": "[^"]*?(?:[\x00-\x1f]|"(?!,\s*")).*?"(?=,\s*"pid")', re.DOTALL)
 STATED_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{.*?"rank"\s*:\s*(\d{1,9})', re.DOTALL)
 _ABSENT = Raw(b"")
-# Each batch is passed over several times, which is quicker while it fits in the CPU's cache.
-_BATCH_BYTES = 256 << 10
-_PART_ROWS = 20_000
 
 
 class Arguments(Struct, gc=False):
@@ -75,10 +68,6 @@ class Event(Struct, gc=False):
 class CounterEvent(Struct, gc=False):
     """Its `args` have a key for each series, so `Arguments` cannot hold them."""
 
-    ph: str
-    name: str = ""
-    pid: int | str = 0
-    ts: Raw = _ABSENT
     args: Raw = _ABSENT
 
 
@@ -100,58 +89,56 @@ class Events:
 
 
 _NO_ARGUMENTS = Arguments()
-# What `_ids` tells calls apart by.
+_EVENT, _COUNTER_EVENT = Decoder(Event, strict=False), Decoder(CounterEvent, strict=False)
+_Text, _Int, _Json = pl.String(), pl.Int64(), pl.Binary()
+# What `_call` gives.
 _CALL_COLUMNS = {
-    "op": pl.String(),
-    "cat": pl.String(),
-    "pid": pl.String(),
-    "tid": pl.String(),
-    "device": pl.String(),
-    "call_stack": pl.String(),
-    "forward_thread": pl.Int64(),
-    "wait_on_stream": pl.Int64(),
-    "wait_on_record": pl.Int64(),
-    "inputs": pl.Binary(),
-    "collective": pl.Binary(),
+    **dict.fromkeys(["op", "cat", "pid", "tid", "device", "call_stack"], _Text),
+    **dict.fromkeys(["forward_thread", "wait_on_stream", "wait_on_record"], _Int),
+    **dict.fromkeys(["input_shapes", "input_types", "input_values", "input_strides"], _Json),
+    "collective": _Json,
 }
-# Valid JSON cannot hold this byte. Joining on it is far quicker than copying each text.
-_SEPARATOR = b"\0"
-_MEMORY_NUMBERS = [
-    "address",
-    "delta_bytes",
-    "counter_bytes",
-    "reserved_bytes",
-    "device_type",
-    "device_id",
-]
+_MEMORY_COLUMNS = {"name": _Text, "tid": _Text, "device_type": _Int, "device_id": _Int}
+_COUNTER_COLUMNS = {"name": _Text, "pid": _Text, "args": _Json}
 
 
 def decode(source: Source, drop_odd_names: bool = False) -> Events:
     """PyTorch escapes no names. With `drop_odd_names`, a bad one does not cost its event."""
-    mend = partial(_ODD_NAME.sub, rb'"name": "unknown"') if drop_odd_names else bytes
-    batches = json_events.Events(source, Event, _BATCH_BYTES, mend)
-    calls: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
-    spans = _Columns(
-        ["call", "correlation", "sequence", "external_id"], ["start_ns", "duration_ns"]
+    spans = json_forms.Table(
+        ["start_ns", "duration_ns"], ["correlation", "sequence", "external_id"]
     )
-    memory = _Columns(["thread", *_MEMORY_NUMBERS], ["start_ns"])
-    threads: dict[tuple[str, int | str], int] = defaultdict(count().__next__)
-    counters: list[CounterEvent] = []
-    for batch in batches:
-        timed = [event for event in batch if event.ph == "X"]
-        spans.add(_ids(timed, calls), [[e.ts for e in timed], [e.dur for e in timed]])
-        others = [event for event in batch if event.ph in "iIC"] if len(timed) < len(batch) else []
-        if any(event.ph == "C" for event in others):
-            counters += _counter_events(batches.batch_json)
-        instants = [e for e in others if e.ph != "C" and e.name in ("[memory]", "[OutOfMemory]")]
-        memory.add(_memory(instants, threads), [[event.ts for event in instants]])
+    memory = json_forms.Table(
+        ["start_ns"], ["address", "delta_bytes", "counter_bytes", "reserved_bytes"]
+    )
+    counters = json_forms.Table(["start_ns"])
+
+    def row_of(text: bytes) -> json_forms.Row | None:
+        e = _EVENT.decode(text)
+        a = e.args or _NO_ARGUMENTS
+        if e.ph == "X":
+            external_id = a.old_external_id if a.external_id is None else a.external_id
+            numbers = e.ts, e.dur, a.correlation, a.sequence, external_id
+            return json_forms.Row(spans, _call(e, a), numbers)
+        if e.ph in "iI" and e.name in ("[memory]", "[OutOfMemory]"):
+            numbers = e.ts, a.address, a.delta_bytes, a.counter_bytes, a.reserved_bytes
+            return json_forms.Row(memory, (e.name, e.tid, a.device_type, a.device_id), numbers)
+        if e.ph == "C":
+            series = bytes(_COUNTER_EVENT.decode(text).args)
+            return json_forms.Row(counters, (e.name, e.pid, series), [e.ts])
+        return None
+
+    mend = partial(_ODD_NAME.sub, rb'"name": "unknown"') if drop_odd_names else bytes
+    batches = json_events.Events(source, Event, mend)
+    for _ in batches.decoded(json_forms.Decoder(row_of).add):
+        pass
     rank = STATED_RANK.search(batches.metadata)
     base = re.search(rb'"baseTimeNanoseconds"\s*:\s*(\d{1,19})\b', batches.metadata)
+    timed, calls = spans.take("call")
     return Events(
-        spans.table(),
-        _calls(list(calls)),
-        _with_threads(memory.table(), list(threads)).with_columns(duration_ns=0),
-        _counters(counters),
+        timed,
+        _calls(calls),
+        _instants(memory, _MEMORY_COLUMNS),
+        _instants(counters, _COUNTER_COLUMNS),
         batches.metadata,
         rank=int(rank[1]) if rank else 0,
         base_ns=min(int(base[1]), 2**61) if base else 0,
@@ -159,71 +146,14 @@ def decode(source: Source, drop_odd_names: bool = False) -> Events:
     )
 
 
-class _Columns:
-    """Integers and times, made into columns some batches at a time, since each call has a cost."""
-
-    def __init__(self, integers: list[str], times: list[str]) -> None:
-        self._integers: dict[str, list[int | None]] = {name: [] for name in integers}
-        self._times: dict[str, list[bytes]] = {name: [] for name in times}
-        self._parts: list[pl.DataFrame] = []
-        self._count = 0
-
-    def add(self, integers: Sequence[Sequence[int | None]], times: list[list[Raw]]) -> None:
-        if not times[0]:
-            return
-        for held, values in zip(self._integers.values(), integers, strict=True):
-            held += values
-        for texts, micros in zip(self._times.values(), times, strict=True):
-            texts.append(_SEPARATOR.join(micros))
-        self._count += len(times[0])
-        if self._count > _PART_ROWS:
-            self._convert()
-
-    def table(self) -> pl.DataFrame:
-        self._convert()
-        return pl.concat(self._parts, rechunk=True)
-
-    def _convert(self) -> None:
-        columns = [_column(name, values, pl.Int64()) for name, values in self._integers.items()]
-        columns += [_times_ns(name, texts) for name, texts in self._times.items()]
-        self._parts.append(pl.DataFrame(columns))
-        self._integers = {name: [] for name in self._integers}
-        self._times = {name: [] for name in self._times}
-        self._count = 0
-
-
-def _ids(events: list[Event], calls: dict[tuple[Any, ...], int]) -> list[Sequence[int | None]]:
-    """`calls` gives a number to each call that it has not seen."""
-    arguments = [event.args or _NO_ARGUMENTS for event in events]
-    join = _SEPARATOR.join
-    return [
-        [
-            calls[
-                e.name,
-                e.cat,
-                e.pid,
-                e.tid,
-                a.device,
-                a.call_stack,
-                a.forward_thread,
-                a.wait_on_stream,
-                a.wait_on_record,
-                join(
-                    (
-                        a.input_shapes or a.old_input_shapes,
-                        a.input_types,
-                        a.input_values,
-                        a.input_strides,
-                    )
-                ),
-                _collective(a) if a.collective else None,
-            ]
-            for e, a in zip(events, arguments, strict=True)
-        ],
-        [a.correlation for a in arguments],
-        [a.sequence for a in arguments],
-        [a.old_external_id if a.external_id is None else a.external_id for a in arguments],
-    ]
+def _call(e: Event, a: Arguments) -> tuple[Any, ...]:
+    inputs = a.input_shapes or a.old_input_shapes, a.input_types, a.input_values, a.input_strides
+    return (
+        *(e.name, e.cat, e.pid, e.tid, a.device, a.call_stack),
+        *(a.forward_thread, a.wait_on_stream, a.wait_on_record),
+        *[bytes(text) or None for text in inputs],
+        _collective(a) if a.collective else None,
+    )
 
 
 def _collective(a: Arguments) -> bytes:
@@ -233,38 +163,21 @@ def _collective(a: Arguments) -> bytes:
     return b"[%b]" % b",".join([value or b"null" for value in values])
 
 
-def _counter_events(lists: list[bytes]) -> list[CounterEvent]:
-    events = (e for text in lists for e in decode_json(text, type=list[CounterEvent], strict=False))
-    # Without a copy, each would keep the text of its whole batch in memory.
-    return [replace(e, ts=e.ts.copy(), args=e.args.copy()) for e in events if e.ph == "C"]
-
-
-def _counters(events: list[CounterEvent]) -> pl.DataFrame:
-    columns = [_column(n, list(map(attrgetter(n), events)), pl.String()) for n in ("name", "pid")]
-    args = _column("args", [bytes(event.args) for event in events], pl.Binary())
-    times = _times_ns("start_ns", [bytes(event.ts) for event in events])
-    return pl.DataFrame([*columns, args, times]).with_columns(duration_ns=0)
+def _instants(table: json_forms.Table, columns: Mapping[str, pl.DataType]) -> pl.DataFrame:
+    rows, shared = table.take("place")
+    rows = distinct.beside(rows.drop("place"), _frame(shared, columns), rows["place"])
+    return rows.with_columns(duration_ns=0)
 
 
 def _calls(calls: list[tuple[Any, ...]]) -> pl.DataFrame:
-    rows = pl.DataFrame(
-        _column(name, [call[at] for call in calls], dtype)
-        for at, (name, dtype) in enumerate(_CALL_COLUMNS.items())
-    )
-    inputs = [joined.split(_SEPARATOR) for joined in rows["inputs"]]
-    rows = rows.with_columns(
-        _column(name, [texts[at] or None for texts in inputs], pl.Binary()).cast(
-            pl.String, strict=False
-        )
-        for at, name in enumerate(("input_shapes", "input_types", "input_values", "input_strides"))
-    )
+    rows = _frame(calls, _CALL_COLUMNS).cast({pl.Binary: pl.String}, strict=False)
     types = rows["input_types"]
     dtypes = {text: input_dtypes(text) for text in types.drop_nulls().unique()}
     rows = rows.with_columns(
         _compact(types.replace_strict(dtypes, default=None, return_dtype=pl.String)).alias(
             "input_dtypes"
         ),
-        _compact(rows["collective"].to_frame().cast(pl.String, strict=False).to_series()),
+        _compact(rows["collective"]),
         category=pl.col("cat").str.to_lowercase(),
         device=pl.coalesce("device", "pid"),
         # The same text, however the file was laid out.
@@ -273,7 +186,7 @@ def _calls(calls: list[tuple[Any, ...]]) -> pl.DataFrame:
         ),
     )
     rows = rows.with_columns(signatures.of_calls(rows))
-    return rows.drop("cat", "pid", "inputs", "input_types", "input_strides")
+    return rows.drop("cat", "pid", "input_types", "input_strides")
 
 
 def _compact(texts: pl.Series) -> pl.Series:
@@ -281,30 +194,9 @@ def _compact(texts: pl.Series) -> pl.Series:
     return texts.cast(pl.Enum(texts.drop_nulls().unique()))
 
 
-def _memory(
-    events: list[Event], threads: dict[tuple[str, int | str], int]
-) -> list[Sequence[int | None]]:
-    """`threads` gives a number to each pair of a name and a thread."""
-    arguments = [event.args or _NO_ARGUMENTS for event in events]
-    numbers = (list(map(attrgetter(name), arguments)) for name in _MEMORY_NUMBERS)
-    return [[threads[event.name, event.tid] for event in events], *numbers]
-
-
-def _with_threads(memory: pl.DataFrame, threads: list[tuple[str, int | str]]) -> pl.DataFrame:
-    texts = pl.DataFrame(
-        _column(name, [pair[at] for pair in threads], pl.String())
-        for at, name in enumerate(("name", "tid"))
-    )
-    return distinct.beside(memory.drop("thread"), texts, memory["thread"])
-
-
-def _column(name: str, values: Sequence[Any], dtype: pl.DataType) -> pl.Series:
+def _frame(rows: list[tuple[Any, ...]], columns: Mapping[str, pl.DataType]) -> pl.DataFrame:
     # Not strict: ids mix numbers and strings, and a number out of range is as good as absent.
-    return pl.Series(name, values, dtype, strict=False)
-
-
-def _times_ns(name: str, micros: list[bytes]) -> pl.Series:
-    """Each of `micros` is one or more times, joined."""
-    joined = pl.Series(name, [text.decode(errors="replace") for text in micros], pl.String)
-    times = pl.col(name).str.split(_SEPARATOR.decode()).explode(empty_as_null=False)
-    return joined.to_frame().select(json_events.time_ns(times)).to_series()
+    return pl.DataFrame(
+        pl.Series(name, [row[at] for row in rows], dtype, strict=False)
+        for at, (name, dtype) in enumerate(columns.items())
+    )
