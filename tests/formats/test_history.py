@@ -136,6 +136,12 @@ def test_white_space_in_rows_changes_nothing(run, whole):
     assert stepstats.history(run) == whole
 
 
+@pytest.mark.parametrize("ending", [b"", b"\n\n \n"])
+def test_an_editors_change_to_the_last_newline_changes_nothing(run, whole, ending):
+    (run / LOG.name).write_bytes(LOG.read_bytes().removesuffix(b"\n") + ending)
+    assert stepstats.history(run) == whole
+
+
 def test_a_field_that_is_no_number_costs_its_line_and_is_never_taken_for_an_empty_one(tmp_path):
     lines = [b"step,duration_ns,disturbed,kind\n", b"0,10,,train\n", b"1,900,yes\n", b"2,30\n"]
     (tmp_path / LOG.name).write_bytes(b"".join([LINES[0], *lines]))
@@ -146,7 +152,11 @@ def test_a_field_that_is_no_number_costs_its_line_and_is_never_taken_for_an_empt
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [(b'log":1', b'log":99', "a later version"), (b"step,end", b"pets,end", "damaged")],
+    [
+        (b'log":1', b'log":99', "a later version"),
+        (b"step,end", b"pets,end", "damaged"),
+        (b'"stepstats_log"', b"stepstats_log", "first line is damaged"),
+    ],
 )
 def test_a_log_that_cannot_be_read_costs_no_other_answer(run, old, new, cause):
     (run / LOG.name).write_bytes(b"".join(LINES).replace(old, new))

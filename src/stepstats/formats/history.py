@@ -1,6 +1,7 @@
 """A run's log, as `capture.log_format` describes it, to a RunLog."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -57,6 +58,14 @@ def log_at(path: Path) -> LogFile | None:
         return None
 
 
+def was_a_log(path: Path) -> bool:
+    """For a file that `log_at` does not know: whether it is a log with a damaged first line."""
+    try:
+        return path.is_file() and b"stepstats_log" in Source(path).head
+    except (OSError, StepstatsError):
+        return False
+
+
 def reader(file: LogFile, shown: str, *, is_temporary: bool) -> ReadLog:
     """A long log is read only when it is needed, unless its file will be gone by then."""
     if is_temporary or file.path.stat().st_size <= CHUNK_BYTES:
@@ -87,7 +96,8 @@ def _content(path: Path, shown: str) -> tuple[bool | None, bytes]:
 
 def _parsed(file: LogFile, shown: str, is_live: bool | None, text: bytes) -> RunLog:
     try:
-        notes = log_format.notes_in(text)
+        # A last note that parses is whole, even if an editor has taken its newline.
+        notes = log_format.notes_in(text if text.endswith(b"\n") else text + b"\n")
         if notes[0]["stepstats_log"] > log_format.VERSION:
             raise StepstatsError(f"{shown}: a later version of stepstats wrote this log; upgrade")
         steps, lost = _steps(b"".join(_rows(text)), file.identity.started_ns)
@@ -129,6 +139,8 @@ def _steps(rows: bytes, started_ns: int) -> tuple[pl.DataFrame, int]:
     # No field has white space of its own, and a number with any would be read as absent.
     if any(space in rows for space in _SPACES):
         rows = rows.translate(None, _SPACES)
+    if b"\n\n" in rows:
+        rows = re.sub(rb"\n+", b"\n", rows)
     names = rows[: rows.index(b"\n")].decode().split(",")
     ours = {name: _our_name(name) for name in names if _our_name(name) in LOG_COLUMNS}
     table = _table(rows, list(ours))

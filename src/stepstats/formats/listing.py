@@ -98,6 +98,11 @@ def _fill(listing: Listing, stack: ExitStack) -> None:
                 files += walk.files_under(_top(folder), warnings)
         packed = _archives_to_read(files, warnings)
     logs = {file: history.log_at(file) for file in files if history.is_named_as_log(file)}
+    warnings += [
+        f"left out {file}: the log's first line is damaged, as when a spreadsheet has saved it"
+        for file, log in logs.items()
+        if not log and history.was_a_log(file)
+    ]
     listing.files, listing.logs = runs.one_run_per_folder(
         [file for file in files if not logs.get(file)], list(filter(None, logs.values())), warnings
     )
