@@ -9,6 +9,7 @@ from helpers import FIXTURES
 
 import stepstats
 from stepstats.jobs.files import FEW_FILES
+from stepstats.trace.model import changed
 
 STEP = FIXTURES / "recording-v1/step-000001-rank-0000.pb"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 54746\n"
@@ -125,3 +126,13 @@ def test_a_broken_link_or_a_pipe_in_the_place_of_a_step_is_named(run):
     for warnings in warnings_of_each_function(run):
         link, pipe = left_out(warnings)
         assert "leads to no file" in link and "not a regular file" in pipe
+
+
+def test_a_servers_overlapping_steps_stay_one_rank(tmp_path):
+    whole = stepstats.load(FIXTURES / "whole-run")
+    for step in whole.steps["step"][:2]:
+        part = whole.select(step=step)
+        steps = part.steps.with_columns(start_ns=whole.steps["start_ns"][0] + step)
+        stepstats.convert(changed(part, steps=steps), tmp_path / f"{step}.pb", to="pb")
+    for given in (tmp_path, stepstats.load(tmp_path)):
+        assert [(row["rank"], row["steps"]) for row in stepstats.ranks(given)["ranks"]] == [(0, 2)]

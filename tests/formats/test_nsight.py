@@ -296,3 +296,4 @@ def test_the_files_of_two_machines_are_ranks_of_one_job(tmp_path):
         export.save(tmp_path / f"node{machine}.sqlite")
     found = set(kernels(stepstats.load(tmp_path), "rank", "step", "duration_ns"))
     assert found == {(0, 5, 1000), (1, 5, 1000), (2, 5, 2000), (3, 5, 2000)}
+    assert [row["rank"] for row in stepstats.ranks(tmp_path)["ranks"]] == [0, 1, 2, 3]

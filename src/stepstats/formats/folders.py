@@ -28,16 +28,57 @@ class _Step(NamedTuple):
     path: Path
 
 
+class Outline(NamedTuple):
+    """What it takes to place a file among others, which is little enough to keep for thousands."""
+
+    format: str
+    steps: pl.DataFrame
+    runs: frozenset[str | None]
+    has_ops: bool
+    allocations: int
+    # Of its ops and of its buffers, to know a copy by.
+    hashes: tuple[int, ...]
+    # What has been added to the ranks that it states.
+    rank_shift: int = 0
+
+
+_Outlines = dict[Path, Outline]
+
+
+def outline(trace: Trace) -> Outline:
+    ops = trace.ops.select("start_ns", "duration_ns", "lane")
+    sizes = trace.buffers.rows.select("alloc_ns", "bytes")
+    return Outline(
+        trace.format,
+        trace.steps,
+        frozenset(trace.runs["run"]),
+        has_ops=len(ops) > 0,
+        allocations=len(trace.buffers),
+        hashes=tuple(int(rows.hash_rows().sum()) for rows in (ops, sizes)),
+    )
+
+
 def arranged(
     traces: dict[Path, Trace], warnings: list[str], skipped: Iterable[Claim] = ()
 ) -> dict[Path, Trace]:
-    """Without the files that repeat others, and with a rank for each worker that had none."""
+    """The traces as `placed` has them."""
     if len(traces) < 2:
         return traces
-    traces = _without_copies(traces, warnings)
-    traces = _without_other_formats(traces, warnings)
-    traces = _with_machines(traces, warnings)
-    return _with_ranks(traces, warnings, {claim.rank for claim in skipped})
+    files = placed({path: outline(trace) for path, trace in traces.items()}, warnings, skipped)
+    return {
+        path: with_key(traces[path], rank=pl.col("rank") + file.rank_shift)
+        if file.rank_shift
+        else traces[path]
+        for path, file in files.items()
+    }
+
+
+def placed(files: _Outlines, warnings: list[str], skipped: Iterable[Claim] = ()) -> _Outlines:
+    """Without the files that repeat others, and with a rank for each worker that had none."""
+    files = _without_copies(files, warnings)
+    files = _without_other_formats(files, warnings)
+    files = _with_machines(files, warnings)
+    return _with_ranks(files, warnings, {claim.rank for claim in skipped})
 
 
 def is_one_job(trace: Trace) -> bool:
@@ -47,41 +88,41 @@ def is_one_job(trace: Trace) -> bool:
     return not overlaps or (_is_recorded(steps) and trace.runs["rank"].is_unique().all())
 
 
-def _has_own_clock(trace: Trace) -> bool:
+def _shifted(file: Outline, ranks: int) -> Outline:
+    steps = file.steps.with_columns(pl.col("rank") + ranks)
+    return file._replace(steps=steps, rank_shift=file.rank_shift + ranks)
+
+
+def _has_own_clock(file: Outline) -> bool:
     """Whether its times tell it from another. A RunMetadata that a tool made may start anywhere."""
-    return trace.format != "RunMetadata" or (trace.steps["start_ns"] > _EPOCH_NS).any()
+    return file.format != "RunMetadata" or (file.steps["start_ns"] > _EPOCH_NS).any()
 
 
-def _without_copies(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+def _without_copies(files: _Outlines, warnings: list[str]) -> _Outlines:
     firsts: dict[Hashable, Path] = {}
-    for path, trace in traces.items():
-        content: Hashable = path
-        if _has_own_clock(trace):
-            ops = trace.ops.select("start_ns", "duration_ns", "lane")
-            sizes = trace.buffers.rows.select("alloc_ns", "bytes")
-            hashes = (rows.hash_rows().sum() for rows in (ops, sizes))
-            content = (trace.format, *trace.steps.rows(), *hashes)
+    for path, file in files.items():
+        content = (file.format, *file.steps.rows(), *file.hashes) if _has_own_clock(file) else path
         if firsts.setdefault(content, path) != path:
             warnings.append(f"left out {path}: it is a copy of {firsts[content].name}")
-    return {path: traces[path] for path in firsts.values()}
+    return {path: files[path] for path in firsts.values()}
 
 
-def _without_other_formats(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+def _without_other_formats(files: _Outlines, warnings: list[str]) -> _Outlines:
     """A step is often saved twice, as a RunMetadata and as its timeline. Keep the fuller one."""
     twins: dict[Path, list[tuple[int, Path]]] = defaultdict(list)
-    for one, other in _simultaneous(traces):
-        if traces[one.path].format != traces[other.path].format and one.start_ns > _EPOCH_NS:
+    for one, other in _simultaneous(files):
+        if files[one.path].format != files[other.path].format and one.start_ns > _EPOCH_NS:
             twins[one.path].append((one.number, other.path))
             twins[other.path].append((other.number, one.path))
 
     def fullness(path: Path) -> tuple[bool, int, int]:
-        trace = traces[path]
-        return "timeline" not in trace.format.lower(), len(trace.steps), len(trace.buffers)
+        file = files[path]
+        return "timeline" not in file.format.lower(), len(file.steps), file.allocations
 
-    kept = dict(traces)
+    kept = dict(files)
     for path in sorted(twins, key=fullness):
         repeated = {step: other for step, other in twins[path] if other in kept}
-        if len(repeated) == len(traces[path].steps):
+        if len(repeated) == len(files[path].steps):
             del kept[path]
             warnings.append(f"left out {path}: {min(repeated.values()).name} covers the same time")
     for path in twins:
@@ -91,37 +132,35 @@ def _without_other_formats(traces: dict[Path, Trace], warnings: list[str]) -> di
     return kept
 
 
-def _with_machines(traces: dict[Path, Trace], warnings: list[str]) -> dict[Path, Trace]:
+def _with_machines(files: _Outlines, warnings: list[str]) -> _Outlines:
     """Nsight Systems writes a file for each machine, whose processes we number from 0."""
     machines = {
-        path: trace
-        for path, trace in traces.items()
-        if trace.format == NSIGHT_FORMAT and trace.steps["rank"].n_unique() > 1
+        path: file
+        for path, file in files.items()
+        if file.format == NSIGHT_FORMAT and file.steps["rank"].n_unique() > 1
     }
     together = {step.path for pair in _simultaneous(machines) for step in pair}
     moved, first_rank = {}, 0
     for path in filter(together.__contains__, machines):
-        moved[path] = with_key(traces[path], rank=pl.col("rank") + first_rank)
-        first_rank += traces[path].steps["rank"].n_unique()
+        moved[path] = _shifted(files[path], first_rank)
+        first_rank += files[path].steps["rank"].n_unique()
     if moved:
         warnings.append("files that overlap in time are read as machines, in order of their names")
-    return traces | moved
+    return files | moved
 
 
-def _with_ranks(
-    traces: dict[Path, Trace], warnings: list[str], skipped_ranks: set[int]
-) -> dict[Path, Trace]:
+def _with_ranks(files: _Outlines, warnings: list[str], skipped_ranks: set[int]) -> _Outlines:
     """Workers that claim one rank and ran at the same time are not steps of each other."""
-    ranks = {path: trace.steps["rank"].unique().to_list() for path, trace in traces.items()}
+    ranks = {path: file.steps["rank"].unique().to_list() for path, file in files.items()}
     workers = {path: (_worker(path), own[0]) for path, own in ranks.items() if len(own) == 1}
     pairs = [
         (one.path, other.path)
-        for one, other in _simultaneous(traces)
-        if traces[one.path].format == traces[other.path].format
+        for one, other in _simultaneous(files)
+        if files[one.path].format == files[other.path].format
         # Messages that start at the very same instant were given that time by a tool.
-        and (traces[one.path].format != "RunMetadata" or one.start_ns != other.start_ns)
+        and (files[one.path].format != "RunMetadata" or one.start_ns != other.start_ns)
         # A server's steps overlap.
-        and not (one.number != other.number and _of_one_run(traces[one.path], traces[other.path]))
+        and not (one.number != other.number and _of_one_run(files[one.path], files[other.path]))
     ]
     # The hosts of one profile share its folder, whatever their clocks say.
     hosts = [p for p in workers if p.parent.parent.name == "profile" and _WORKER.fullmatch(p.name)]
@@ -147,12 +186,11 @@ def _with_ranks(
             "files that overlap in time and have no rank of their own are read as ranks, in the "
             f"order of their names: {path.name} is rank {rank}"
         )
-    return traces | {path: with_key(traces[path], rank=pl.lit(n)) for path, n in moved.items()}
+    return files | {path: _shifted(files[path], n - ranks[path][0]) for path, n in moved.items()}
 
 
-def _of_one_run(one: Trace, other: Trace) -> bool:
-    is_ours = _is_recorded(one.steps) and _is_recorded(other.steps)
-    return is_ours and set(one.runs["run"]) == set(other.runs["run"])
+def _of_one_run(one: Outline, other: Outline) -> bool:
+    return _is_recorded(one.steps) and _is_recorded(other.steps) and one.runs == other.runs
 
 
 def _is_recorded(steps: pl.DataFrame) -> bool:
@@ -167,13 +205,13 @@ def _worker(path: Path) -> str:
     return str(path)
 
 
-def _simultaneous(traces: dict[Path, Trace]) -> Iterator[tuple[_Step, _Step]]:
+def _simultaneous(files: _Outlines) -> Iterator[tuple[_Step, _Step]]:
     """Pairs of steps of one rank, from different files, that overlap in time."""
     steps = sorted(
         _Step._make((*row, path))
-        for path, trace in traces.items()
-        if len(trace.ops) and _has_own_clock(trace)
-        for row in trace.steps.select("start_ns", "end_ns", "rank", "step").drop_nulls().rows()
+        for path, file in files.items()
+        if file.has_ops and _has_own_clock(file)
+        for row in file.steps.select("start_ns", "end_ns", "rank", "step").drop_nulls().rows()
     )
     running: dict[int, list[_Step]] = defaultdict(list)
     for step in steps:

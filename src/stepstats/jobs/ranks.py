@@ -14,21 +14,15 @@ from stepstats.formats.listing import listed
 from stepstats.formats.source import UnreadableError
 from stepstats.jobs.files import map_files
 from stepstats.trace import numbering
-from stepstats.trace.buffers import Buffers
-from stepstats.trace.model import Trace, changed
-from stepstats.trace.schema import STEP_KEY, TABLES
+from stepstats.trace.schema import STEP_KEY
 
 MAX_FILE_WARNINGS = 20
 
 
 class _File(NamedTuple):
     digest: Digest
-    format: str
+    outline: folders.Outline
     warnings: tuple[str, ...]
-    # What `folders.arranged` knows a copy by, and the fuller of two formats.
-    ops_hash: int | None
-    allocations_hash: int
-    allocations: int
 
 
 def ranks(
@@ -65,7 +59,7 @@ def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:
     with listed(path) as listing:
         files = load.sound(listing, map_files(_reduced, listing.files, scheduler))
     warnings = listing.warnings
-    outlines = folders.arranged({path: _outline(file) for path, file in files.items()}, warnings)
+    outlines = folders.placed({path: file.outline for path, file in files.items()}, warnings)
     own = list(dict.fromkeys(warning for path in outlines for warning in files[path].warnings))
     if more := len(own[MAX_FILE_WARNINGS:]):
         own[MAX_FILE_WARNINGS:] = [f"and {more:,} more warnings about single files"]
@@ -74,11 +68,9 @@ def _digest_of(path: Path, scheduler: str | None) -> tuple[Digest, list[str]]:
     shifts = numbering.shifts(one.steps.select(STEP_KEY).rows() for one in outlines.values())
     for (kept, outline), shift in zip(outlines.items(), shifts, strict=True):
         tables = files[kept].digest
-        if not outline.steps["rank"].equals(tables.steps["rank"]):
-            rank = pl.lit(outline.steps["rank"][0], pl.Int64)
-            tables = Digest._make(rows.with_columns(rank=rank) for rows in tables)
-        if shift:
-            tables = Digest._make(rows.with_columns(pl.col("step") + shift) for rows in tables)
+        if shift or outline.rank_shift:
+            key = pl.col("rank") + outline.rank_shift, pl.col("step") + shift
+            tables = Digest._make(rows.with_columns(key) for rows in tables)
         digests.append(tables)
     return merged(digests), list(map(listing.shown, (*own, *warnings)))
 
@@ -91,28 +83,4 @@ def _reduced(path: Path) -> _File:
     trace = readers.read(source)
     # Tables that are built on first use can turn out to be damaged.
     with readers.reading(source):
-        tables = digest(trace)
-    ops = trace.ops.select("start_ns", "duration_ns", "lane")
-    sizes = trace.buffers.rows.select("alloc_ns", "bytes")
-    ops_hash, sizes_hash = (int(rows.hash_rows().sum()) % 2**63 for rows in (ops, sizes))
-    return _File(
-        tables,
-        trace.format,
-        trace.warnings,
-        ops_hash if len(ops) else None,
-        sizes_hash,
-        len(trace.buffers),
-    )
-
-
-def _outline(file: _File) -> Trace:
-    """A trace with no content, which `folders.arranged` treats as it would the file's own."""
-    tables = dict.fromkeys(TABLES, pl.DataFrame())
-    tables["steps"] = file.digest.steps.select(list(TABLES["steps"]))
-    tables["ops"] = pl.DataFrame(
-        {"start_ns": [file.ops_hash], "duration_ns": [file.allocations_hash], "lane": [""]}
-    ).drop_nulls()
-    # One buffer stands for them all: it is held in as many steps as `allocations` has rows.
-    buffer = pl.select(alloc_ns=file.allocations_hash, bytes=0, first=1, last=file.allocations)
-    outline = Trace(format=file.format, warnings=(), logs={}, **tables)
-    return changed(outline, allocations=Buffers(buffer, pl.DataFrame()))
+        return _File(digest(trace), folders.outline(trace), trace.warnings)
