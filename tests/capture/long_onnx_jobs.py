@@ -1,6 +1,7 @@
 """ONNX Runtime jobs that go on after their first window. See tests/long_jobs.py."""
 
 import os
+import resource
 import signal
 import threading
 import time
@@ -53,6 +54,32 @@ def killed():
         os._exit(0)
     time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def many_runs(count=2000):
+    """They take microseconds each, so their rows are held back and written together."""
+    session, feeds = onnxruntime.InferenceSession(MODEL), {"x": np.ones((1, 16), "f")}
+    for _ in range(count):
+        session.run(None, feeds)
+    return session
+
+
+def killed_while_hanging():
+    many_runs()
+    if os.fork() == 0:
+        os._exit(0)
+    time.sleep(1.5)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def filling_the_disk_while_idle():
+    session = many_runs()
+    (log,) = Path("out").glob("history-*")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size + 30,) * 2)
+    for _ in range(3):
+        for _ in range(10):
+            run(session, 1)
+        time.sleep(0.3)
 
 
 main("onnxruntime", globals())

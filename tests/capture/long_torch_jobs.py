@@ -171,6 +171,34 @@ def failing_late():
     loss.backward()
 
 
+def changing_its_ways():
+    """Each change comes once the loop has settled, and 130 iterations run in all."""
+    model, batch = nn.Linear(1, 1), torch.ones(1)
+    first, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu")
+    for _ in range(40):
+        model(batch).backward()
+        first.step()
+    for _ in range(10):
+        scaler.scale(model(batch)).backward()
+        scaler.step(first)
+        scaler.update()
+    for _ in range(10):
+        model(batch).backward()
+        first.step()
+    hook = model.bias.register_post_accumulate_grad_hook(lambda _: first.step())
+    for _ in range(10):
+        model(batch).backward()
+    hook.remove()
+    for _ in range(20):
+        model(batch).backward()
+        first.step()
+    second = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(40):
+        model(batch).backward()
+        first.step()
+        second.step()
+
+
 def filling_the_disk():
     trainer = Trainer()
     trainer.run(20)

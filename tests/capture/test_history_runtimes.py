@@ -50,6 +50,7 @@ def test_a_sessions_runs_train_or_not_by_what_they_fetch(tensorflow_job):
 @pytest.fixture(scope="module")
 def onnx_job(tmp_path_factory):
     names = "serving", "serving-plain", "on_threads", "killed"
+    names += "killed_while_hanging", "filling_the_disk_while_idle"
     return run_all("long_onnx_jobs.py", tmp_path_factory.mktemp("long"), *names)
 
 
@@ -76,3 +77,20 @@ def test_a_killed_job_has_every_step_and_is_told_from_a_live_one(onnx_job):
     assert outcome.log["step"] == list(range(50)) and not outcome.log.noted("exit")
     (note,) = outcome.log.noted("command_ended")
     assert note["status"] == -signal.SIGKILL
+
+
+@pytest.mark.onnx
+def test_rows_of_brief_steps_are_written_once_each_though_the_job_forks_and_hangs(onnx_job):
+    outcome = onnx_job("killed_while_hanging")
+    assert outcome.status == -signal.SIGKILL
+    assert outcome.log["step"] == list(range(2000))
+    assert all(row["duration_ns"] > 0 and row["cpu_us"] is not None for row in outcome.log.rows[9:])
+
+
+@pytest.mark.onnx
+def test_a_disk_that_fills_with_rows_held_back_is_one_warning(onnx_job):
+    outcome = onnx_job("filling_the_disk_while_idle")
+    (line,) = outcome.stderr.splitlines()
+    assert outcome.status == 0 and line.startswith("stepstats: the log of steps ends at step")
+    assert outcome.log.notes[-1] == {"note": "stopped", "cause": "File too large"}
+    assert outcome.log["step"] == list(range(len(outcome.log.rows))) and outcome.log.rows[1900:]

@@ -14,7 +14,7 @@ FIRST = ("first", 2, 4)
 JOBS = """
 loading validating two_optimizers every_twenty slowing leaking_tensors leaking_arrays failing_late
 failing_late-plain filling_the_disk closing_every_descriptor without_history
-interrupted_in_collections serving serving-plain two_ranks
+interrupted_in_collections serving serving-plain two_ranks changing_its_ways
 """
 FURTHER_JOBS = """
 scaling_and_wrapping asking killed_while_hanging generating compiling compiling-plain
@@ -142,6 +142,10 @@ def test_a_job_that_hangs_and_is_killed_has_every_step(job):
     assert log["step"] == list(range(50))
     assert not log.noted("exit")
     assert (log.notes[-1]["note"], log.notes[-1]["status"]) == ("command_ended", -signal.SIGALRM)
+
+
+def test_a_settled_loop_that_changes_its_ways_still_has_a_step_for_each_iteration(job):
+    assert job("changing_its_ways").log.kinds == "t" * 130
 
 
 def test_a_late_error_prints_as_it_would_have(job):

@@ -33,9 +33,9 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def caller() -> FrameType | None:
-    """The innermost running function that is not ours."""
-    frame: FrameType | None = sys._getframe(1)
+def caller(ours: int = 0) -> FrameType | None:
+    """The innermost running function that is not ours, as at least so many further ones are."""
+    frame: FrameType | None = sys._getframe(ours + 1).f_back
     while frame and frame.f_code.co_filename.startswith(OUR_FOLDER):
         frame = frame.f_back
     return frame

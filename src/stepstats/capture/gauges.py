@@ -117,7 +117,7 @@ class CollectorClock:
 
     def __init__(self) -> None:
         # The sums of the times at which collections began, and of those at which they ended.
-        self._starts, self._stops = deque([0], 1), deque([0], 1)
+        self._starts, self.ends = deque([0], 1), deque([0], 1)
 
         def adding_the_time_to(total: deque[int]) -> property:
             additions = map(total.append, accumulate(iter(time.perf_counter_ns, None)))
@@ -125,7 +125,7 @@ class CollectorClock:
 
         phases = {
             "start": adding_the_time_to(self._starts),
-            "stop": adding_the_time_to(self._stops),
+            "stop": adding_the_time_to(self.ends),
         }
         # The collector passes the name of its phase, and so this gets that attribute.
         self._callback = partial(getattr, type("Phases", (), phases)())
@@ -134,7 +134,7 @@ class CollectorClock:
 
     def since_last_ns(self) -> int:
         # It is negative while another thread is in the middle of a collection.
-        passed_ns = self._stops[0] - self._starts[0] - self._read_ns
+        passed_ns = self.ends[0] - self._starts[0] - self._read_ns
         if passed_ns <= 0:
             return 0
         self._read_ns += passed_ns

@@ -56,29 +56,16 @@ class History:
         if not self.is_on:
             return
         try:
-            log, kind, self._number = self.log, self._meter.kind_of(step), step.number
-            if self._has_counted:
-                # It took place at the start of this step.
-                log.add(step, kind, True, self._tensors)
-                self._has_counted = False
-            else:
-                log.add(step, kind, is_disturbed, None)
-            if self.replaces:
-                self.replaces.remove()
-                self.replaces = None
-            if is_disturbed or kind == "compile":
-                self._on_host.interrupt()
-                self._on_device.interrupt()
+            log, self._number = self.log, step.number
+            if is_disturbed or self._has_counted or not log.add_short(step):
+                self._add_in_full(step, is_disturbed)
             if step.is_extra and step.kind == "eval":
                 return
-            if not is_disturbed and kind != "compile":
-                self.triggers.note_time(kind, log.own_ns)
-                if log.counters[0] is not None:
-                    self._on_device.add(log.counters[0])
-                if self._on_host.add(log.rss_bytes or 0):
-                    self._judge_growth()
-            if reason := self.triggers.after_step(step.end_ns or 0, is_idle and not self.due):
-                self.due, self._due_at = reason, self.triggers.steps
+            triggers = self.triggers
+            if triggers.watches_time and not is_disturbed and log.kind != "compile":
+                triggers.note_time(log.kind, log.own_ns)
+            if reason := triggers.after_step(step.end_ns or 0, is_idle and not self.due):
+                self.due, self._due_at = reason, triggers.steps
         except MemoryError as error:
             reraise_the_jobs(error)  # The job may yet free some, and its last steps matter most.
         except Exception as error:
@@ -133,6 +120,22 @@ class History:
         self.close()
         with ignoring(OSError):
             self.log.path.unlink()
+
+    def _add_in_full(self, step: Step, is_disturbed: bool) -> None:
+        log, has_counted, self._has_counted = self.log, self._has_counted, False
+        # A count took place at the start of this step.
+        log.add(step, is_disturbed or has_counted, self._tensors if has_counted else None)
+        if self.replaces:
+            self.replaces.remove()
+            self.replaces = None
+        if is_disturbed or log.kind == "compile":
+            self._on_host.interrupt()
+            self._on_device.interrupt()
+        elif not (step.is_extra and step.kind == "eval"):
+            if log.counters[0] is not None:
+                self._on_device.add(log.counters[0])
+            if self._on_host.add(log.rss_bytes or 0):
+                self._judge_growth()
 
     def _judge_growth(self) -> None:
         self.triggers.note_growth(max(self._on_host.grown_bytes, self._on_device.grown_bytes))

@@ -81,7 +81,7 @@ class Job:
         return self.steps.is_idle and not (self.history and self.history.due)
 
     def on_script_thread(self) -> bool:
-        return threading.get_ident() == self._script_thread
+        return threading.get_ident() == self.script_thread
 
     def on_finish(self, unhook: Callable[[], None]) -> None:
         """Call `unhook` when the first window's steps are saved."""
@@ -129,7 +129,7 @@ class Job:
             self.steps.seen += 1
             if history := self.history:
                 history.log.begin_at(*began)
-                self._log(Step(self.steps.seen - 1, False, began[0], end_ns))
+                self.steps.tell_of(Step(self.steps.seen - 1, False, began[0], end_ns))
         return True
 
     def leave_out_gap(self, began: Clocks | None = None) -> None:
@@ -163,7 +163,7 @@ class Job:
         for step in earlier:
             self.leave_out_gap((step.start_ns, None))
             self.steps.has_worked = True
-            self._log(step)
+            self.steps.tell_of(step)
         self.begin(kind, **facts)
 
     def give_up_unit(self) -> None:
@@ -231,8 +231,12 @@ class Job:
         try:
             work(*args)
         except Exception as error:
-            reraise_the_jobs(error)
-            self.warn(f"steps may be missing or cut in the wrong place: {cause_of(error)}")
+            self.note_fault(error)
+
+    def note_fault(self, error: Exception) -> None:
+        """What `guarded` does with an error."""
+        reraise_the_jobs(error)
+        self.warn(f"steps may be missing or cut in the wrong place: {cause_of(error)}")
 
     def _hook(self, module: str) -> None:
         import_module(f".{RUNTIMES[module]}.boundaries", __package__).hook(self)
@@ -242,7 +246,7 @@ class Job:
         self.unit = None
         self._start_steps()
         self.history = None
-        self._script_thread = threading.main_thread().ident
+        self.script_thread = threading.main_thread().ident
         self._turn = threading.RLock()
         self._exits_when_done: bool = self._settings["exit_when_done"]
         self._name = identity.new_id()
@@ -253,7 +257,6 @@ class Job:
 
     def _start_steps(self) -> None:
         self.steps = Steps(self.plan, self._save, self.warn, one_step=False)
-        self.steps.on_end = self._log
         # What watches these steps, once one has begun.
         self.window_class: type[Window] | None = None
         # Whether the first window's steps are saved.
@@ -272,15 +275,8 @@ class Job:
         earlier, self.history = self.history, None
         out, meter = self._out, self.meters[kind]
         self.history = History(out, self._run, meter, self.inputs, self._wanted, self.warn)
-        self.history.replaces = earlier
+        self.history.replaces, self.steps.on_end = earlier, self.history.add
         self._note_place()
-
-    def _log(self, step: Step) -> None:
-        if history := self.history:
-            steps = self.steps
-            is_idle = steps.is_idle
-            is_disturbed, steps.has_worked = steps.has_worked or steps.has_window, False
-            history.add(step, is_disturbed, is_idle)
 
     def _change_unit(self, unit: str) -> None:
         with self._turn:

@@ -36,8 +36,12 @@ class Meter:
         """The step may later turn out to have ended now."""
 
     def kind_of(self, step: Step) -> str:
-        """As the step would have, had it been recorded. Asked once, as each step ends."""
+        """As the step would have, had it been recorded, unless it `has_compiled`."""
         return step.kind or "other"
+
+    def has_compiled(self, step: Step) -> bool:
+        """Since this was last asked, which is once for each step that is long enough."""
+        return False
 
     def devices(self) -> list[Device]:
         """The accelerators that the job has started to use."""
@@ -55,6 +59,7 @@ class InputClock:
         # Since the log last took it. None until the script has used a loader.
         self.waited_ns: int | None = None
         self._is_waiting = False
+        self._script_thread = main_thread().ident
 
     def timing(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """For a method that takes no arguments, such as `__next__`."""
@@ -62,7 +67,7 @@ class InputClock:
         @functools.wraps(original)
         def timed(loader: Any) -> Any:
             # One loader may read from another, and a prefetching thread keeps no step waiting.
-            is_outermost = not self._is_waiting and get_ident() == main_thread().ident
+            is_outermost = not self._is_waiting and get_ident() == self._script_thread
             start_ns = time.perf_counter_ns()
             try:
                 if is_outermost:
@@ -79,4 +84,5 @@ class InputClock:
         return timed
 
     def forget(self) -> None:
-        self.waited_ns, self._is_waiting = None, False
+        """In a forked child."""
+        self.waited_ns, self._is_waiting, self._script_thread = None, False, get_ident()

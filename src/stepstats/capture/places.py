@@ -13,6 +13,7 @@ Place = tuple[tuple[int, int], ...]
 _codes: dict[int, tuple[CodeType, bytes]] = {}
 # A loop comes back to the same few places in every step.
 MOST_CACHED = 256
+_known: dict[tuple[int, ...], Place] = {}
 _CACHE = dis.opmap.get("CACHE")
 
 
@@ -34,6 +35,19 @@ class Loop(NamedTuple):
 
 def of(frame: FrameType | None, depth: int = sys.maxsize) -> Place:
     """Where `frame` and its callers stand, or only the innermost `depth` of them."""
+    seen: list[int] = []
+    innermost = frame
+    while frame and depth:
+        seen += id(frame.f_code), frame.f_lasti
+        frame, depth = frame.f_back, depth - 1
+    if (place := _known.get(key := tuple(seen))) is None:
+        if len(_known) >= MOST_CACHED:
+            _known.clear()
+        place = _known[key] = _worked_out(innermost, len(seen) // 2)
+    return place
+
+
+def _worked_out(frame: FrameType | None, depth: int) -> Place:
     found: list[tuple[int, int]] = []
     while frame and len(found) < depth:
         code, offset = frame.f_code, frame.f_lasti

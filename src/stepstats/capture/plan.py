@@ -1,6 +1,8 @@
 """Which steps to keep, and what to collect about them."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 # Of one evaluation. From the second step on, the first one's results may still be held.
 MAX_EVALUATION_STEPS = 3
@@ -27,5 +29,7 @@ class Plan:
     def keeps(self, step: int) -> bool:
         return step >= self.skip
 
-    def is_done_after(self, count: int) -> bool:
-        return self.steps is not None and count >= self.skip + self.steps
+    @cached_property
+    def length(self) -> float:
+        """After so many steps, it is done."""
+        return math.inf if self.steps is None else self.skip + self.steps

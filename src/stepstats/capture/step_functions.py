@@ -92,13 +92,14 @@ class StepFunctions:
 
     def call(self, function: Function, call: Call) -> Any:
         """Have the effect of `call`, exactly once, and return or raise what it would."""
-        job = self._job
-        job.guarded(self._before, function)
-        # Calls return before their work is done. So each function is timed once, by waiting.
-        is_timed = function.calls > 0 and function.call_ns is None and self._goes_by_time()
-        is_timed = is_timed and self._has_waited()
+        job, is_timed, window = self._job, False, None
+        if not self._is_routine(function):
+            job.guarded(self._before, function)
+            # Calls return before their work is done. So each function is timed once, by waiting.
+            is_timed = function.calls > 0 and function.call_ns is None and self._goes_by_time()
+            is_timed = is_timed and self._has_waited()
+            window = job.steps.watching() if self._has_steps else None
         compiles, start_ns = self._compiles, time.time_ns()
-        window = job.steps.watching() if self._has_steps else None
         try:
             result = call() if window is None else window.run(call)
         except BaseException as error:
@@ -150,6 +151,13 @@ class StepFunctions:
     def _trains(self) -> bool:
         return self._has_steps and self._chosen is not None and self._chosen.standing > 0
 
+    def _is_routine(self, function: Function) -> bool:
+        """Whether its call needs nothing done first, and only ends a step that nothing watches."""
+        if function is not self._chosen or not (function.standing or function.call_ns):
+            return False
+        job, step = self._job, self._job.steps.running
+        return job.unit == self._unit and step is not None and not step.is_extra and job.is_light
+
     def _goes_by_time(self) -> bool:
         return self._has_steps and not self._trains
 
@@ -200,9 +208,9 @@ class StepFunctions:
         function.calls, function.called_at = function.calls + 1, self._calls
         if function.calls == 1 and len(self._listed) < _MOST_LISTED:
             self._listed.append(function)
-        self._step_has_trained |= function.standing > 0
-        if function is self._chosen and self._has_steps:
-            self._step_has_trained = False
+        is_chosen = function is self._chosen and job.unit == self._unit
+        self._step_has_trained = not is_chosen and (self._step_has_trained or function.standing > 0)
+        if is_chosen:
             if step := job.steps.running:
                 step.kind = step.kind or ("train" if function.standing else None)
             if job.is_light:

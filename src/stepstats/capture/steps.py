@@ -26,9 +26,10 @@ class Steps:
 
     def __init__(self, plan: Plan, save: Save, warn: Warn, *, one_step: bool) -> None:
         self.plan = plan
-        # Is told of each step that finishes, before any window is saved.
-        self.on_end: Callable[[Step], None] | None = None
-        # Set by any work on a window. Whoever wants to know clears it.
+        # Is told of each step that finishes, before any window is saved; whether work of ours fell
+        # in it; and whether we are idle.
+        self.on_end: Callable[[Step, bool, bool], None] | None = None
+        # Set by any work on a window, until `on_end` has been told.
         self.has_worked = False
         # Just before the latest window opened.
         self.rss_before_bytes: int | None = None
@@ -54,7 +55,7 @@ class Steps:
 
     @property
     def finished(self) -> bool:
-        return self.plan.is_done_after(self.seen - self.extras)
+        return self.seen - self.extras >= self.plan.length
 
     @property
     def has_window(self) -> bool:
@@ -63,7 +64,7 @@ class Steps:
     @property
     def is_idle(self) -> bool:
         """Whether no window is open, and the plan has no more."""
-        return self._window is None and self.plan.is_done_after(self.seen - self.extras)
+        return self._window is None and self.seen - self.extras >= self.plan.length
 
     @property
     def has_unsaved_steps(self) -> bool:
@@ -110,20 +111,27 @@ class Steps:
         """As `begin`, while no window is open, for a step that is only to be counted."""
         self.running = Step(self.seen, False, time.time_ns(), **facts)
 
-    def pass_on(self, at_ns: int | None = None) -> None:
-        """While idle: end the step that is running, now or at `at_ns`, and begin another then."""
+    def pass_on(self, at_ns: int | None = None) -> Step:
+        """While idle: end the step that is running, now or at `at_ns`, and begin this one then."""
         step, end_ns = self.running, at_ns or time.time_ns()
         if self.plan.until_oom:
             self._listen()
         if step is None:
             self.running = Step(self.seen, False, end_ns)
-            return
+            return self.running
         following = Step(step.number + 1, False, end_ns)
         step.end_ns, step.ended_earlier = end_ns, at_ns is not None
         self.running, self.seen = following, following.number
         self.extras += step.is_extra
+        self.tell_of(step)
+        return following
+
+    def tell_of(self, ended: Step) -> None:
         if self.on_end:
-            self.on_end(step)
+            has_window = self._window is not None
+            is_disturbed, self.has_worked = self.has_worked or has_window, False
+            is_idle = not has_window and self.seen - self.extras >= self.plan.length
+            self.on_end(ended, is_disturbed, is_idle)
 
     def keep_again(self) -> None:
         """Plan as many steps as at first. The next step to begin is their lead-in."""
@@ -150,8 +158,7 @@ class Steps:
                 window.steps[:] = [other for other in window.steps if other is not step]
             if window:
                 step.resident_bytes = resident.share.after_step(step.number)
-            if self.on_end:
-                self.on_end(step)
+            self.tell_of(step)
         finally:
             if is_last or (not must_go_on and self._should_end_window()):
                 self.flush()

@@ -27,8 +27,8 @@ _LOOK_INTERVAL_NS = 100_000_000
 _TIME_PER_LOOK_TIME = 1000
 # Other ranks get this many looks to learn of a window.
 _LOOKS_TO_AGREE = 4
-# Memory is judged by its lowest in this many steps, which leaves out what comes and goes.
-_FLOOR_STEPS = 8
+# Memory is judged by its lowest in this many readings, which leaves out what comes and goes.
+_FLOOR_READINGS = 8
 # Times are judged by the median of a block, which has the most steps only if they are short.
 _LEAST_BLOCK_STEPS, _MOST_BLOCK_STEPS, _BLOCK_NS = 16, 48, 100_000_000
 # The first blocks say what is usual. A slowdown has to last for some more.
@@ -58,7 +58,7 @@ class Growth:
         """Whether `grown_bytes` is now up to date."""
         block = self._block
         block.append(size_bytes)
-        if len(block) < _FLOOR_STEPS:
+        if len(block) < _FLOOR_READINGS:
             return False
         before, self._floor_bytes = self._floor_bytes, min(block)
         self.grown_bytes += 0 if before is None else self._floor_bytes - before
@@ -129,6 +129,7 @@ class Triggers:
         self._wanted, self._on_cap, self._started_ns = wanted, on_cap, started_ns
         self._record_now, self._shared = str(folder / RECORD_NOW_FILE), folder / NEXT_WINDOW_FILE
         self.has_siblings = False
+        self.watches_time = bool(wanted.slower_factor)
         self.steps = 0
         # Why a window is to open, and the count of steps at which to get ready for it.
         self._next: tuple[Reason, int] | None = None
@@ -144,7 +145,7 @@ class Triggers:
         self._known_request: object = None
 
     def note_time(self, kind: str, duration_ns: int) -> None:
-        if self._wanted.slower_factor and self._paces[kind].has_slowed(duration_ns):
+        if self._paces[kind].has_slowed(duration_ns):
             self.ask("slower")
 
     def note_growth(self, grown_bytes: int) -> None:

@@ -15,7 +15,7 @@ DEVICE_PEAK = "run_peak_bytes"
 RISE_BEFORE, RISE_AFTER = "resident_rise_before_bytes", "resident_rise_after_bytes"
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
     """One call of a user's target."""
 
@@ -29,7 +29,7 @@ class Call:
         return self.target(*self.args, **self.kwargs)
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     """Times are those of `time.time_ns`."""
 

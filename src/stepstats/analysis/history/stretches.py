@@ -58,7 +58,10 @@ def of(steps: pl.DataFrame, main_kind: str, points: int) -> list[Stretch]:
     means = [name for name in _MEANS if name in known]
     timed = steps.select("stretch", "disturbed", *means).filter(steps["kind"] == main_kind)
     groups = _undisturbed(timed).group_by("stretch")
-    times = groups.agg(pl.col(means).mean().round().cast(Int), longest_ns=pl.max("duration_ns"))
+    # A figure that most steps lack may be known only of those that stand out.
+    is_known = 2 * pl.col(means).count() > pl.len()
+    mean = pl.when(is_known).then(pl.col(means).mean().round().cast(Int))
+    times = groups.agg(mean, longest_ns=pl.max("duration_ns"))
     rows = sizes.join(times, on="stretch", how="left").sort("stretch")
     columns = (
         name if name in rows else pl.lit(None).alias(name) for name in Stretch.__annotations__

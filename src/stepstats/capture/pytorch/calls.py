@@ -13,6 +13,7 @@ from .. import places
 from . import internals
 
 BOUNDARY = "one iteration of the loop that calls the model"
+_ID_TYPES = (torch.int64, torch.int32)
 
 
 class ModelCall:
@@ -30,13 +31,16 @@ class ModelCall:
 
     def look_at(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         embedded: Any = kwargs.get("inputs_embeds")
-        given: list[Any] = [kwargs.get("decoder_input_ids"), kwargs.get("input_ids"), embedded]
+        given = args[:1]
+        if kwargs:
+            named = kwargs.get("decoder_input_ids"), kwargs.get("input_ids"), embedded
+            given = [*named, *(given or list(kwargs.values())[:1])]
         with internals.plain_tensors():
-            for value in [*given, *[*args, *kwargs.values()][:1]]:
+            for value in given:
                 if issubclass(type(value), torch.Tensor) and not value.is_nested:
-                    are_ids = value.ndim == 2 and value.dtype in (torch.int64, torch.int32)
+                    are_ids = value.dtype in _ID_TYPES and value.ndim == 2
                     if are_ids or (value is embedded and value.ndim == 3):
-                        self.tokens = value.shape[0], value.shape[1]
+                        self.tokens = tuple(value.shape)[:2]
                         return
 
 
@@ -60,6 +64,12 @@ class Iteration:
 
     def has_in_loop(self, call: ModelCall) -> bool:
         return self._loop is not None and self._loop.has(call.place)
+
+    def is_repeated_by(self, call: ModelCall) -> bool:
+        """Whether it had only one call, which has now come round in its loop."""
+        last = self.calls[-1]
+        is_same = last.module is call.module and last.place is call.place
+        return is_same and self._loop is not None and len(self.calls) == 1
 
     def take(self, call: ModelCall) -> Relation:
         """A call that is within it becomes part of it."""

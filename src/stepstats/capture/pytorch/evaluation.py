@@ -74,7 +74,8 @@ class Evaluation(Observer):
             hooks.after(job, patches, torch.nn.Module, "eval", self._on_eval)
 
     def on_update(self, may_end: bool) -> None:
-        self._stop_looking()
+        if sys.gettrace():
+            self._stop_looking()
         if self._iteration:
             # Training has gone on with no module call that we saw, as under torch.compile.
             self._finish()

@@ -29,8 +29,8 @@ def kind_of(call: ModelCall, previous: ModelCall | None, kwargs: Mapping[str, An
     if call.tokens is None or (call.has_gradients and call.is_training):
         return None
     batch, length = call.tokens
-    caches = [value for name, value in kwargs.items() if _CACHE_NAME.search(name)]
-    if any(cache is not None and not isinstance(cache, bool) for cache in caches):
+    caches = _named_as_caches(kwargs) if kwargs else ()
+    if caches and any(cache is not None and not isinstance(cache, bool) for cache in caches):
         is_filled = any(True for _ in _tensors_below(caches))
         return "decode" if length == 1 and is_filled else "prefill"
     if previous is None or previous.tokens is None or previous.tokens[0] != batch:

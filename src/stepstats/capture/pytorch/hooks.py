@@ -3,12 +3,15 @@
 import functools
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from .. import frames
+from ..faults import OUR_FOLDER
 from ..job import Job
 from ..patches import Patches
 from ..tracebacks import skip_our_frames
@@ -16,7 +19,7 @@ from . import internals
 
 
 def is_the_script(job: Job) -> bool:
-    return job.on_script_thread() and torch.utils.data.get_worker_info() is None
+    return get_ident() == job.script_thread and get_worker_info() is None
 
 
 def after(
@@ -28,17 +31,13 @@ def after(
     unless_called_by: CodeType | None = None,
 ) -> None:
     """After each call of a function, call `action` with its positional arguments."""
-    original = getattr(owner, name)
-
-    @internals.never_compiled
-    def act(*args: Any) -> None:
-        if patches:
-            job.guarded(frames.untraced, action, *args)
+    original, act = getattr(owner, name), acting(job, patches, action)
+    is_traced = torch.compiler.is_dynamo_compiling
 
     @internals.not_compiled_itself
     @functools.wraps(original)
     def call_and_act(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_traced():
             return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
@@ -52,6 +51,17 @@ def after(
     patches.replace(owner, name, call_and_act)
 
 
+def acting(job: Job, patches: Patches, action: Callable[..., object]) -> Callable[..., None]:
+    """`action`, made fit to be called by a wrapper, for as long as `patches` last."""
+
+    @internals.never_compiled
+    def act(*args: Any) -> None:
+        if patches and not torch.compiler.is_compiling():
+            job.guarded(frames.untraced, action, *args)
+
+    return act
+
+
 @internals.never_compiled
 def on_error(job: Job, error: BaseException) -> None:
     """For an error of the job's that is passing through a wrapper of ours."""
@@ -61,8 +71,10 @@ def on_error(job: Job, error: BaseException) -> None:
 
 
 def is_wrapper(frame: FrameType) -> bool:
-    """Whether it is that of a function that `after` wrapped."""
-    return frame.f_code.co_name == "call_and_act" and frame.f_code.co_filename == __file__
+    """Whether it is that of a wrapper that acts once PyTorch's function has returned."""
+    return frame.f_code.co_name == "call_and_act" and frame.f_code.co_filename.startswith(
+        OUR_FOLDER
+    )
 
 
 def on_gradient_switch(job: Job, patches: Patches, action: Callable[[bool], object]) -> None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from .window import TorchWindow
 
 # After the window, how many more steps may pass before we stop waiting for a prefill.
 _MAX_STEPS_TO_A_PREFILL = 10_000
+
+_Named = Mapping[str, Any]
 
 
 class Inference:
@@ -63,8 +66,9 @@ class Inference:
 
     @property
     def _wants_prefill(self) -> bool:
-        is_in_time = self._job.steps.seen < self._job.plan.skip + _MAX_STEPS_TO_A_PREFILL
-        return self._decodes and not self._has_prefill and is_in_time and self._tries_left > 0
+        if self._has_prefill or not self._decodes or self._tries_left <= 0:
+            return False
+        return self._job.steps.seen < self._job.plan.skip + _MAX_STEPS_TO_A_PREFILL
 
     @contextmanager
     def _out_of_sight(self) -> Iterator[None]:
@@ -106,17 +110,17 @@ class Inference:
         return hooks.is_the_script(self._job) and devices.can_switch_profiler()
 
     def _enter(
-        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: _Named, caller: FrameType | None
     ) -> bool:
         """For the hooks that stay. Whether the call is one that `_leave` is to hear of."""
         if not self._can_begin_step():
             return False
         self._call = None
-        self._job.guarded(frames.untraced, self._before, module, args, kwargs)
+        self._job.guarded(frames.untraced, self._before, module, args, kwargs, caller)
         return self._call is not None
 
     def _leave(
-        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: _Named, result: Any
     ) -> None:
         if self._call:
             self._job.guarded(frames.untraced, self._after, module, args, kwargs, result)
@@ -130,11 +134,11 @@ class Inference:
         original: Callable[..., Any],
         module: torch.nn.Module,
         args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        kwargs: _Named,
     ) -> Any:
         self._call = None
         try:
-            self._job.guarded(frames.untraced, self._before, module, args, kwargs)
+            self._job.guarded(frames.untraced, self._before, module, args, kwargs, frames.caller())
             result = original(module, *args, **kwargs)
         except BaseException as error:
             self._fail(error)
@@ -143,33 +147,48 @@ class Inference:
         return result
 
     def _before(
-        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: _Named, caller: FrameType | None
     ) -> None:
+        job = self._job
         if first := self.on_first_call:
             self.on_first_call = None
             first()
-            self._meter.watch_backward()
-            hooks.on_gradient_switch(self._job, self._switches, self._on_gradient_switch)
-        is_model = self._models.has(module) or calls.is_model(module)
+            if job.stays:
+                self._meter.watch_backward()
+            hooks.on_gradient_switch(job, self._switches, self._on_gradient_switch)
+        is_known = self._models.has(module)
+        is_model = is_known or calls.is_model(module)
         if self._saw_model and not is_model:
             return
-        call = ModelCall(module, frames.caller())
-        if (self._is_light and not calls.is_outermost_at(call.place)) or not self._job.claim(
-            MODULE_CALL
-        ):
+        call = ModelCall(module, caller)
+        is_repeat = self._iteration is not None and self._iteration.is_repeated_by(call)
+        if self._is_light and not (is_repeat or calls.is_outermost_at(call.place)):
             return
-        self._saw_model |= is_model
-        self._models.add(module, is_model)
+        if job.unit != MODULE_CALL and not job.claim(MODULE_CALL):
+            return
+        if not is_known:
+            self._saw_model |= is_model
+            self._models.add(module, is_model)
         call.look_at(args, kwargs)
-        if alarm := self._job.steps.cache.get(ALARM):
+        if alarm := job.steps.cache.get(ALARM):
             alarm.note_model_call([*args, *kwargs.values()])
-        kind = generation.kind_of(call, self._last_calls.get(call.module_id), kwargs)
-        call.decodes = kind == "decode"
+        kind = None
         if call.tokens:
-            self._last_calls[call.module_id] = call
+            kind = generation.kind_of(call, self._last_calls.get(call.module_id), kwargs)
+            call.decodes, self._last_calls[call.module_id] = kind == "decode", call
         self._call, self._awaits_switch = call, False
-        if self._job.is_light and not self._wants_prefill:
-            self._place(call, kind)
+        if job.is_light and not self._wants_prefill:
+            step = job.steps.running
+            if (
+                is_repeat
+                and step
+                and step.kind == (kind or (None if call.has_gradients else "eval"))
+            ):
+                # The usual case, in which placing it would come to the same.
+                following = job.steps.pass_on()
+                following.kind, following.boundary = step.kind, step.boundary
+            else:
+                self._place(call, kind)
             return
         # What the last call left was noted then, unless it was not yet known to be a cache.
         self._look_at_cache(call.decodes and not self._decodes, module, args, kwargs)
@@ -179,7 +198,7 @@ class Inference:
         self._look_at_cache(call.decodes and is_new, module, args, kwargs)
 
     def _after(
-        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: _Named, result: Any
     ) -> None:
         assert self._call is not None
         if self._decodes and self._call.tokens and self._job.steps.has_window:
@@ -204,9 +223,7 @@ class Inference:
             relation = Relation.ELSEWHERE
         if relation is Relation.NEXT and job.is_light and not self._wants_prefill:
             self._iteration = Iteration(call)
-            job.steps.pass_on()
-            assert job.steps.running is not None
-            job.steps.running.kind = None if call.has_gradients else "eval"
+            job.steps.pass_on().kind = None if call.has_gradients else "eval"
         elif relation is not Relation.WITHIN:
             self._end(relation)
             if relation is Relation.ELSEWHERE:
@@ -257,7 +274,7 @@ class Inference:
             self._job.reach()
 
     def _look_at_cache(
-        self, has_one: bool, model: torch.nn.Module, values: Sequence[Any], named: Mapping[str, Any]
+        self, has_one: bool, model: torch.nn.Module, values: Sequence[Any], named: _Named
     ) -> None:
         if has_one and isinstance(window := self._job.steps.watching(), TorchWindow):
             window.look_at_cache(self._caches.in_call(model, values, named))

@@ -49,10 +49,12 @@ LOADER: type | None = _find("utils.data.dataloader._BaseDataLoaderIter")
 LOADER_WITH_WORKERS: type = _find("utils.data.dataloader._MultiProcessingDataLoaderIter")
 
 plain_tensors = torch._C.DisableTorchFunction
+is_jit_tracing = torch._C._is_tracing
 
 _autograd: Any = torch.autograd
 _profiling: Any = torch.autograd.profiler
 _dynamo = _find("_C._dynamo.eval_frame")
+_running_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 # Printable ASCII without a quote or a backslash.
 _PLAIN_NAME = re.compile(r"[ !#-\[\]-~]*")
 _EXTERNAL_ID = operator.attrgetter("correlation_id")
@@ -228,12 +230,8 @@ def close_range(annotation: Any) -> None:
         torch.ops.profiler._record_function_exit._RecordFunction(annotation.record)
 
 
-def is_jit_tracing() -> bool:
-    return torch._C._get_tracing_state() is not None
-
-
 def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return _running_backward_pass() != -1
 
 
 def custom_accelerator() -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class TorchMeter(Meter):
         self._described: dict[tuple[str, int], Device] = {}
         # Whether the steps are those of an optimizer.
         self.is_training = False
+        self.after_backward: Callable[[], None] | None = None
 
     def watch_loaders(self) -> None:
         # The first starts the workers.
@@ -37,26 +39,33 @@ class TorchMeter(Meter):
                 Patches().replace(owner, name, internals.not_compiled_itself(timed))
 
     def watch_backward(self) -> None:
-        if self._patches or not (self._job.stays and internals.RUN_BACKWARD):
+        if self._patches or not internals.RUN_BACKWARD:
             return
         job, original = self._job, getattr(torch.autograd, internals.RUN_BACKWARD)
+        is_traced = torch.compiler.is_dynamo_compiling
 
         @internals.not_compiled_itself
         @functools.wraps(original)
-        def run_backward(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+        def call_and_act(*args: Any, **kwargs: Any) -> Any:
+            if is_traced():
                 return original(*args, **kwargs)
             start_ns = time.time_ns()
             try:
-                return original(*args, **kwargs)
+                result = original(*args, **kwargs)
             except BaseException as error:
                 hooks.on_error(job, error)
                 raise
             finally:
                 # Of one pass inside another, the outer one ends last.
                 self.backward_ns = start_ns
+            if self.after_backward:
+                self.after_backward()
+            return result
 
-        self._patches.replace(torch.autograd, internals.RUN_BACKWARD, run_backward)
+        self._patches.replace(torch.autograd, internals.RUN_BACKWARD, call_and_act)
+
+    def stop_watching_backward(self) -> None:
+        self._patches.undo()
 
     def begin(self) -> None:
         self._latest_compile = compiler.latest_compile()
@@ -65,15 +74,13 @@ class TorchMeter(Meter):
         self._reached = at_ns, compiler.latest_compile()
 
     def kind_of(self, step: Step) -> str:
-        reached_ns, latest = self._reached
-        if reached_ns != step.end_ns:
-            latest = compiler.latest_compile()
-        if latest is not self._latest_compile:
-            self._latest_compile = latest
-            if latest is not None:
-                return "compile"
         trains = self.is_training or self.backward_ns > step.start_ns
         return step.kind or ("train" if trains else "other")
+
+    def has_compiled(self, step: Step) -> bool:
+        before, (reached_ns, latest) = self._latest_compile, self._reached
+        self._latest_compile = latest if reached_ns == step.end_ns else compiler.latest_compile()
+        return self._latest_compile is not before and self._latest_compile is not None
 
     def devices(self) -> list[Device]:
         if (accelerator := devices.in_use()) is None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .. import frames
 from ..tracebacks import skip_our_frames
 from . import internals
 
@@ -28,8 +29,8 @@ class ModelHooks:
         leave: Callable[..., None],
         fail: Callable[[BaseException], None],
     ) -> None:
-        """`enter` gets a module, `args` and `kwargs`. If it returns true, either `leave` gets
-        those and the result, or `fail` gets the error."""
+        """`enter` gets a module, `args`, `kwargs` and the caller. If it returns true, either
+        `leave` gets the first three and the result, or `fail` gets the error."""
         self._enter, self._leave, self._fail = enter, leave, fail
         self._classes: weakref.WeakSet[type] = weakref.WeakSet()
         self._hooked: weakref.WeakSet[type] = weakref.WeakSet()
@@ -46,8 +47,6 @@ class ModelHooks:
         return reference is not None and reference() is module
 
     def add(self, module: torch.nn.Module, is_model: bool) -> None:
-        if self.has(module):
-            return
         if len(self._classes) < _MOST_CLASSES:
             self._classes.add(type(module))
         if len(self._models) >= _MOST_CLASSES:
@@ -68,7 +67,7 @@ class ModelHooks:
     @internals.never_compiled
     def enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         # A model may have modules of its own class in it.
-        if self._is_in_call or not self._enter(module, args, kwargs):
+        if self._is_in_call or not self._enter(module, args, kwargs, frames.caller(1)):
             return False
         self._is_in_call = True
         return True

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from threading import get_ident
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -23,16 +24,17 @@ from .tracer import trace_nothing
 from .window import TorchWindow
 
 # What a running function is to an update inside it.
-_UNRELATED, _UPDATES, _IS_COMPILED = range(3)
-# By the id of its code. The entry keeps that id in use.
-_roles: dict[int, tuple[int, CodeType]] = {}
+_UNRELATED, _UPDATES, _IS_COMPILED = range(1, 4)
+# By the id of its code. The list keeps those ids in use.
+_roles: dict[int, int] = {}
+_codes: list[CodeType] = []
 _MOST_ROLES = 10_000
 
 
 class Training:
     def __init__(self, job: Job, meter: TorchMeter, stop_inference: Callable[[], None]) -> None:
         self._job, self._meter, self._stop_inference = job, meter, stop_inference
-        self._is_training = self._updated_in_backward = False
+        self._is_training = False
         self._rounds = Rounds()
         # The optimizers of the update that is under way.
         self._updating: set[int] = set()
@@ -40,6 +42,8 @@ class Training:
         self._updated_ns: int | None = None
         # When the last update finished, if it was not known to end its step.
         self._undecided_ns: int | None = None
+        # The id of the only optimizer, while each of its updates just ends a step that is not kept.
+        self._routine: int | None = None
         self._patches = Patches()
         self._evaluation = Evaluation(job, self._unhook_if_done)
         # An optimizer that was sent to another process is not made there, but unpickled.
@@ -72,6 +76,7 @@ class Training:
 
     def _on_new_optimizer(self, optimizer: Any, *_: Any) -> None:
         if hooks.is_the_script(self._job):
+            self._routine = None
             self._rounds.made(optimizer)
             if not self._is_training and self._start_training():
                 self._restart()
@@ -89,13 +94,24 @@ class Training:
         return attempt(self._watch_updates, "optimizer steps are not recorded", self._job.warn)
 
     def _watch_updates(self) -> None:
-        def on_update(optimizer: Any, *_: Any) -> None:
-            self._job.guarded(self._on_update, optimizer)
+        @internals.never_compiled
+        def on_update(optimizer: Any) -> None:
+            try:
+                if id(optimizer) != self._routine or not self._has_passed_on():
+                    self._on_update(optimizer)
+            except Exception as error:
+                self._job.note_fault(error)
 
-        hook = register_optimizer_step_post_hook(torch.compiler.disable(on_update))
+        is_traced, untraced = torch.compiler.is_dynamo_compiling, torch.compiler.disable(on_update)
+
+        @internals.not_compiled_itself
+        def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+            # Turning compiling off would cost a tenth of all that the log does in a step.
+            (untraced if is_traced() else on_update)(optimizer)
+
+        hook = register_optimizer_step_post_hook(after_step)
         self._patches.on_undo(hook.remove)
-        if internals.RUN_BACKWARD:
-            self._after(torch.autograd, internals.RUN_BACKWARD, self._on_backward)
+        self._patches.on_undo(self._meter.stop_watching_backward)
         # It skips the optimizer when gradients overflow, which would merge two iterations.
         self._after(torch.amp.GradScaler, "step", self._on_scaled_update)
 
@@ -104,21 +120,38 @@ class Training:
         self._undecided_ns = None
         self._evaluation.on_restart()
 
+    def _has_passed_on(self) -> bool:
+        """A short way to what `_on_update` would do in a loop that has settled."""
+        job = self._job
+        is_ours = job.unit == OPTIMIZER_STEP and get_ident() == job.script_thread
+        if not (is_ours and job.is_light and devices.can_switch_profiler()):
+            return False
+        _, updates, is_compiled = _around_update(sys._getframe(3))
+        if updates != 1 or is_compiled:
+            return False
+        self._evaluation.on_update(may_end=True)
+        job.steps.pass_on()
+        return True
+
     def _on_update(self, optimizer: Any) -> None:
+        self._routine = None
         self._updating.add(id(optimizer))
         if internals.is_in_backward():
-            self._updated_in_backward = True
+            meter = self._meter
+            if not meter.after_backward:
+                meter.after_backward = hooks.acting(self._job, self._patches, self._on_backward)
         else:
             self._judge_soon()
 
     def _on_scaled_update(self, _: Any, *optimizer: Any) -> None:
+        self._routine = None
         self._updating.update(map(id, optimizer[:1]))
         self._judge_soon()
 
-    def _on_backward(self, *_: Any) -> None:
+    def _on_backward(self) -> None:
         # A reentrant checkpoint runs one backward pass inside another.
-        if self._updated_in_backward and not internals.is_in_backward():
-            self._updated_in_backward = False
+        if not internals.is_in_backward():
+            self._meter.after_backward = None
             self._judge_soon()
 
     def _judge_soon(self) -> None:
@@ -126,14 +159,17 @@ class Training:
         it. The profiler cannot stop in here, with their ranges open."""
         if not hooks.is_the_script(self._job) or not devices.can_switch_profiler():
             return
-        frame, updates, is_compiled = _around_update()
+        frame, updates, is_compiled = _around_update(sys._getframe(1))
         if frame is None or getattr(frame.f_trace, "ends_step", False):
             return
         if self._job.is_light and self._rounds.is_settled and not self._updated_ns:
             # No profiler is to start or stop, so there is no need to wait.
             if not is_compiled:
                 if updates == 1:  # Or else the hook of the outer one is still to come.
+                    updated = self._updating
                     self._judge(frame.f_back, None, self._job.steps.pass_on)
+                    if len(updated) == 1 and self._rounds.are_the_only(updated):
+                        (self._routine,) = updated
                 return
             if self._rounds.are_the_only(self._updating):
                 frame.f_trace, frame.f_trace_lines = _has_ended_step, False
@@ -161,7 +197,7 @@ class Training:
         self._job.next(TorchWindow, at_ns)
 
     def _judge(
-        self, caller: FrameType | None, missed_ns: int | None, next_step: Callable[..., None]
+        self, caller: FrameType | None, missed_ns: int | None, next_step: Callable[..., object]
     ) -> None:
         job, updated, self._updating = self._job, self._updating, set()
         if job.unit != OPTIMIZER_STEP:
@@ -200,14 +236,13 @@ class Training:
         return step is not None and step.start_ns < (self._undecided_ns or 0)
 
 
-def _around_update() -> tuple[FrameType | None, int, bool]:
+def _around_update(frame: FrameType | None) -> tuple[FrameType | None, int, bool]:
     """The outermost running function that encloses an update, how many of those are optimizers or
     scalers, and whether any is compiled."""
     outermost, updates, is_compiled = None, 0, False
-    frame: FrameType | None = sys._getframe(2)
     while frame:
-        role, _ = _roles.get(id(frame.f_code)) or _role_of(frame)
-        if role:
+        role = _roles.get(id(frame.f_code))
+        if role != _UNRELATED and (role := role or _role_of(frame)) != _UNRELATED:
             outermost = frame
             updates += role == _UPDATES
             is_compiled |= role == _IS_COMPILED
@@ -215,7 +250,7 @@ def _around_update() -> tuple[FrameType | None, int, bool]:
     return outermost, updates, is_compiled
 
 
-def _role_of(frame: FrameType) -> tuple[int, CodeType]:
+def _role_of(frame: FrameType) -> int:
     code, role = frame.f_code, _UNRELATED
     if code is internals.OPTIMIZER_STEP or hooks.is_wrapper(frame):
         role = _UPDATES
@@ -223,7 +258,9 @@ def _role_of(frame: FrameType) -> tuple[int, CodeType]:
         role = _IS_COMPILED
     if len(_roles) >= _MOST_ROLES:  # The job makes new code all the time.
         _roles.clear()
-    return _roles.setdefault(id(code), (role, code))
+        _codes.clear()
+    _codes.append(code)
+    return _roles.setdefault(id(code), role)
 
 
 @internals.never_compiled

@@ -102,7 +102,7 @@ class _Functions:
         self._by_graph: dict[bytes, Function] = {}
         self._by_effects: dict[internals.Effects, Function] = {}
         self._updaters: set[Function] = set()
-        self._is_in_call = False
+        self._is_in_call, self._is_under_tape = False, internals.under_tape_check()
 
     def hook(self) -> None:
         patches = Patches()
@@ -113,13 +113,12 @@ class _Functions:
         if self._is_in_call or not self._job.on_script_thread() or not tf.executing_eagerly():
             return call()
         # Under an eager tape, a function is a part of the model, and may run many times a step.
-        if internals.is_under_tape():
+        if self._is_under_tape():
             return call()
-        is_new = graph.name not in self._by_graph
-        if is_new:
-            self._by_graph[graph.name] = Function("tf.function")
+        if is_new := (name := graph.name) not in self._by_graph:
+            self._by_graph[name] = Function("tf.function")
             self._job.guarded(self._learn, graph, arguments)
-        function = self._by_graph[graph.name]
+        function = self._by_graph[name]
         if function.name in _ITS_OWN:
             return call()
         # One that sets the weights just once, as on loading them, is no part of a loop.
@@ -132,8 +131,11 @@ class _Functions:
                 self._steps.note_compile()
             return call()
 
-        given = Call(run, (graph, *arguments), {})
-        return self._as_outermost(lambda: self._steps.call(function, given))
+        self._is_in_call = True
+        try:
+            return self._steps.call(function, Call(run, (graph, *arguments), {}))
+        finally:
+            self._is_in_call = False
 
     def _learn(self, graph: Any, arguments: Sequence[Any]) -> None:
         effects = internals.effects(graph, arguments)
@@ -150,9 +152,6 @@ class _Functions:
         if self._is_in_call or not self._job.on_script_thread():
             return call()
         self._job.guarded(self._steps.note_eager_gradients)
-        return self._as_outermost(call)
-
-    def _as_outermost(self, call: Callable[[], Any]) -> Any:
         self._is_in_call = True
         try:
             return call()

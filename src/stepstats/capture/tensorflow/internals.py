@@ -6,8 +6,9 @@ Each is imported where it is used, so that a version which lacks one loses only 
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import tensorflow as tf
 
@@ -66,7 +67,7 @@ def watch_functions(patches: Patches, around: Around, wrap: Wrap = lambda hook: 
     call_flat = _function_class().call_flat
 
     def watched(function: Any, *arguments: Any) -> Any:
-        return around(function, arguments, lambda: call_flat(function, *arguments))
+        return around(function, arguments, partial(call_flat, function, *arguments))
 
     patches.replace(_function_class(), "call_flat", wrap(watched))
 
@@ -86,10 +87,10 @@ def watch_eager_gradients(
     patches.replace(imperative_grad, "imperative_grad", wrap(watched))
 
 
-def is_under_tape() -> bool:
+def under_tape_check() -> Callable[[], bool]:
     from tensorflow.python.eager import record
 
-    return bool(record.could_possibly_record())
+    return cast(Callable[[], bool], record.could_possibly_record)
 
 
 def effects(function: Any, arguments: Sequence[Any]) -> Effects:
