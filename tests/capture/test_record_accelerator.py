@@ -86,6 +86,30 @@ def test_holders_add_up_to_what_the_device_held_when_it_ran_out(tmp_path, step):
     assert job.steps() == [2, 3]
 
 
+def test_a_late_failure_has_what_a_checkpoint_recomputed_on_the_devices_own_thread(tmp_path):
+    job = Job(
+        tmp_path,
+        SETUP,
+        """
+        from torch.utils.checkpoint import checkpoint
+        optimizer = torch.optim.SGD(model.parameters())
+        for rows in 6 * [2] + [50_000]:
+            loss = checkpoint(model, batch(rows), use_reentrant=False).sum()
+            if rows > 2:
+                # The last layer's node fails, with the second Tanh's result in its hands.
+                refuse = lambda *_: simulated_device.set_limit_bytes(device.memory_allocated())
+                model[4].register_forward_pre_hook(refuse)
+            loss.backward()
+            optimizer.step()
+        """,
+    )
+    job.recorded("--until-oom", "--steps", "1")
+    (failure,) = stepstats.memory(job.trace())["out_of_memory"]
+    large = [(one["bytes"], one["category"]) for one in failure["holders"] if one["bytes"] > 2**23]
+    assert failure["op"]["phase"] == "backward"
+    assert large == [(50_000 * width * 4, "activation") for width in (70, 50)]
+
+
 @pytest.mark.parametrize("step", [TRAIN, INFER], ids=["train", "infer"])
 def test_loading_that_hides_behind_kernels_costs_nothing(tmp_path, step):
     """The stream's clock sets the period, so it does not depend on this machine's speed."""

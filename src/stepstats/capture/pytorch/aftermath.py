@@ -65,7 +65,7 @@ class Aftermath(Window):
             census = scene.census
             called = self.context.cache.get(CALLED, ())
             numbers = census.modules.numbers
-            self._found = scene.describe(alarm.unpacked if alarm else backward.Unpacked())
+            self._found = scene.describe(alarm.recomputed if alarm else backward.Recomputed())
             self._found |= census.describe()
             self._found |= {
                 "accelerator": accelerator and devices.device_kind(accelerator.name),
@@ -126,7 +126,7 @@ class _Scene:
         for frame, line in variables.frames_of(error):
             self._enter(frame, line)
 
-    def describe(self, unpacked: backward.Unpacked) -> dict[str, Any]:
+    def describe(self, recomputed: backward.Recomputed) -> dict[str, Any]:
         place = {id(node): at for at, node in enumerate(self._nodes)}
         stops: list[backward.Stop] = []
         if self._backward is not None:
@@ -147,7 +147,7 @@ class _Scene:
                 (
                     place[id(node)],
                     op,
-                    [_described(one, place) for one in held + unpacked.gone(node)],
+                    [_described(one, place) for one in held + recomputed.gone(node, self._saves)],
                 )
                 for node, op, held in stops
                 if id(node) in place

@@ -19,8 +19,8 @@ import torch
 from .. import frames, objects, shortage, tracebacks
 from ..faults import ignoring
 from ..patches import Patches
-from . import internals, shortages
-from .backward import Unpacked
+from . import graphs, internals, shortages
+from .backward import Recomputed
 from .census import tensors_in
 from .tracer import trace_nothing
 
@@ -54,7 +54,7 @@ class Alarm:
         # Each is None if it is not known.
         self.op: str | None = None
         self.inputs: Sequence[Any] | None = None
-        self.unpacked = Unpacked()
+        self.recomputed = Recomputed()
         self._most_elements = self._started_ns = 0
         self._is_routine = False
         module_call = internals.MODULE_CALL
@@ -63,12 +63,8 @@ class Alarm:
         def on_event(frame: FrameType, event: str, value: Any) -> None:
             if event == "c_exception":
                 self._on_failed_call(frame, value)
-            elif event == "return":
-                if value is None:
-                    if frame.f_code is module_call:
-                        self._await_error(frame.f_back, None, [])
-                elif frame.f_code.co_name == "unpack_hook":
-                    self.unpacked.note(value)
+            elif value is None and event == "return" and frame.f_code is module_call:
+                self._await_error(frame.f_back, None, [])
 
         self._on_event = internals.never_compiled(on_event)
 
@@ -78,6 +74,7 @@ class Alarm:
         if not self._patches:
             for name, op in _OPERATORS.items():
                 self._patches.replace(torch.Tensor, name, self._around(name, op))
+            graphs.watch_recomputing(self._patches, self.recomputed.note)
         before_ns, self._started_ns = self._started_ns, time.thread_time_ns()
         is_brief = self._is_routine and self._started_ns - before_ns < _BRIEF_STEP_NS
         self._is_routine = False

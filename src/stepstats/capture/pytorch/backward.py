@@ -45,31 +45,28 @@ class Stop(NamedTuple):
         return sum(one.size_bytes for one in self.dropped)
 
 
-class Unpacked:
-    """What a checkpoint has handed to the latest node. It keeps none of that, so the tensors go
-    with the node's failure."""
+class Recomputed:
+    """What checkpoints have made again. One keeps nothing that it has handed to a node, so those
+    tensors go with the node's failure."""
 
     def __init__(self) -> None:
-        self.node_number: int | None = None
-        self._storages: list[tuple[weakref.ref[Any], int, list[int], Any, Any]] = []
+        # By what a node has saved in a tensor's place.
+        self._by_holder: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def note(self, tensor: Any) -> None:
-        node = graphs.running_node()
-        if node is None or type(tensor) is not torch.Tensor:
-            return
-        if (number := graphs.number_of(node)) != self.node_number:
-            self.node_number, self._storages = number, []
-        if (storage := storage_of(tensor)) is not None:
-            described = storage.nbytes(), list(tensor.shape), tensor.dtype, tensor.device
-            self._storages.append((weakref.ref(storage), *described))
+    def note(self, holder: Any, tensor: Any) -> None:
+        if type(tensor) is torch.Tensor and (storage := storage_of(tensor)) is not None:
+            described = storage.nbytes(), tensor.dtype, list(tensor.shape), tensor.device
+            self._by_holder[holder] = weakref.ref(storage), *described
 
-    def gone(self, node: Node) -> list[Dropped]:
-        own = self._storages if graphs.number_of(node) == self.node_number else []
+    def gone(self, node: Node, saves: Saves) -> list[Dropped]:
+        own = filter(None, map(self._by_holder.get, saves.of(node).holders))
         # Python gives all who ask for a weak reference to one storage the same one.
         distinct = {id(row[0]): row for row in own}.values()
         return [
             Dropped(size_bytes, dtype, shape, device, node, is_gradient=False)
-            for storage, size_bytes, shape, dtype, device in distinct
+            for storage, size_bytes, dtype, shape, device in distinct
             if storage() is None
         ]
 

@@ -13,6 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import objects
 from ..faults import ignoring, reraise_the_jobs
+from ..patches import Patches
+from ..tracebacks import skip_our_frames
+from . import internals
 
 Node = Any
 OnOp = Callable[[str, list[torch.Tensor]], None]
@@ -28,6 +31,8 @@ class Saved(NamedTuple):
     # What its op was given, and what that gave.
     inputs: list[torch.Tensor]
     results: list[torch.Tensor]
+    # What stands for tensors that a checkpoint does not have at the moment.
+    holders: list[Any]
     # Whether the node has run, which lets go of what it saved.
     was_released: bool = False
     # Whether it has anything left. A hook may have packed that into something else.
@@ -143,8 +148,7 @@ class Saves:
     def __init__(self) -> None:
         # Old versions show a saved tensor only by unpacking it.
         self._is_open = hasattr(torch._C._autograd.SavedTensor, "data")
-        checkpoint = getattr(sys.modules.get("torch.utils.checkpoint"), "_CheckpointFrame", None)
-        checkpoints = objects.instances(checkpoint) if checkpoint else []
+        checkpoints = objects.instances(kind) if (kind := _checkpoint_class()) else []
         self.can_be_read = self._is_open or not checkpoints
         # By its handle, each tensor that a checkpoint has made again and no node has taken yet.
         self.recomputed = {
@@ -156,7 +160,7 @@ class Saves:
 
     def of(self, node: Node) -> Saved:
         kind: Any = type(node)
-        names, saved = _saved_names(kind), Saved([], [])
+        names, saved = _saved_names(kind), Saved([], [], [])
         is_kept, can_run = False, bool(_GENERATED.fullmatch(type(node).__name__))
         for name in names if self.can_be_read else ():
             try:
@@ -164,11 +168,12 @@ class Saves:
             except RuntimeError as error:
                 reraise_the_jobs(error)
                 if "freed" in str(error):
-                    return Saved([], [], was_released=True)
+                    return Saved([], [], [], was_released=True)
                 found, is_packed = [None], True
             is_kept, can_run = is_kept or bool(found), can_run and not is_packed
             tensors = saved.results if name.startswith(_RAW_RESULTS) else saved.inputs
             tensors += (value for value in found if isinstance(value, torch.Tensor))
+            saved.holders.extend(filter(_is_holder, found))
         can_run &= not isinstance(node, PYTHON_NODE) and (self.can_be_read or not names)
         return saved._replace(is_kept=is_kept, can_run=can_run)
 
@@ -184,8 +189,39 @@ class Saves:
 
     def _behind(self, packed: Any) -> Any:
         """A checkpoint packs a tensor into a holder of handles."""
-        handles = packed.handles.values() if type(packed).__name__ == "_Holder" else ()
+        handles = packed.handles.values() if _is_holder(packed) else ()
         return next((self.recomputed[one] for one in handles if one in self.recomputed), packed)
+
+
+def watch_recomputing(patches: Patches, note: Callable[[Any, Any], None]) -> None:
+    """Give `note` each tensor that a checkpoint makes again, after its holder. That happens on
+    whichever thread runs the backward pass."""
+    name = "check_recomputed_tensors_match"
+    if (original := getattr(_checkpoint_class(), name, None)) is None:
+        return
+
+    @internals.never_compiled
+    @functools.wraps(original)
+    def note_and_check(checkpoint: Any, turn: Any) -> Any:
+        with ignoring(Exception), internals.plain_tensors():
+            for holder in (reference() for reference in checkpoint.weak_holders):
+                if holder and (handle := holder.handles.get(turn)):
+                    note(holder, checkpoint.recomputed[turn].get(handle))
+        try:
+            return original(checkpoint, turn)
+        except BaseException as error:
+            skip_our_frames(error)
+            raise
+
+    patches.replace(_checkpoint_class(), name, note_and_check)
+
+
+def _checkpoint_class() -> type | None:
+    return getattr(sys.modules.get("torch.utils.checkpoint"), "_CheckpointFrame", None)
+
+
+def _is_holder(packed: Any) -> bool:
+    return type(packed).__name__ == "_Holder"
 
 
 def _several(value: Any) -> tuple[Any, ...]:
