@@ -92,6 +92,14 @@ def test_the_reference_has_every_public_name(name):
     assert re.search(rf"`(stepstats\.)?{name}[`(]", (REFERENCE / "python.md").read_text())
 
 
+def test_the_manual_has_every_public_member():
+    trace = stepstats.load(ROOT / "tests" / "fixtures" / "traces" / "runmetadata.pb")
+    manual = (REFERENCE / "python.md").read_text() + (ROOT / "docs" / "tables.md").read_text()
+    named = set(re.findall(r"(?:`|## |trace\.)(\w+)", manual))
+    members = {*dir(trace), *dir(stepstats.Recorder()), *dir(stepstats.summary(trace))}
+    assert {name for name in members - set(dir(dict)) if name[0] != "_"} <= named
+
+
 def test_files_that_the_architecture_page_names_exist():
     named = re.findall(r"`(\w+/[\w/.]*)`", prose(ARCHITECTURE))
     homes = (ROOT, ROOT / "src", ROOT / "src" / "stepstats")

@@ -147,16 +147,16 @@ def test_both_forms_have_the_same_tables(seed):
     assert compact._repr_html_() == expanded._repr_html_()
     rows = expanded.allocations
     for step in expanded.steps["step"]:
-        assert_frame_equal(compact.buffers.in_step(0, step), rows.filter(step=step))
+        assert_frame_equal(compact._buffers.in_step(0, step), rows.filter(step=step))
     read = expanded.edges["allocation"]
     assert_frame_equal(
-        compact.buffers.with_ids(read), rows.filter(pl.col("id").is_in(read.implode()))
+        compact._buffers.with_ids(read), rows.filter(pl.col("id").is_in(read.implode()))
     )
     before = {}
     for row in rows.to_dicts():
         key = row["step"], row["device"]
         before[key] = before.get(key, 0) + (row["bytes"] if row["alloc_ns"] is None else 0)
-    baselines = compact.buffers.baselines.select("step", "device", "baseline_bytes").rows()
+    baselines = compact._buffers.baselines.select("step", "device", "baseline_bytes").rows()
     assert {(step, device): size for step, device, size in baselines} == before
 
 
@@ -236,7 +236,7 @@ def test_a_leaking_export_is_analysed_without_a_row_per_buffer_and_step(tmp_path
     assert len(stepstats.load(tmp_path).allocations) == 200 * 201 // 2
     never_expanded()
     trace = stepstats.load(tmp_path)
-    assert len(trace.buffers.rows) == 200
+    assert len(trace._buffers.rows) == 200
     answer = stepstats.summary(trace)
     assert [(peak["step"], peak["peak_bytes"]) for peak in answer["peaks"]] == [(199, 200 * MIB)]
     [growth] = [finding for finding in answer["findings"] if finding["kind"] == "growth"]

@@ -28,7 +28,7 @@ TYPES = {
 
 
 def test_a_trace_has_every_table():
-    assert set(Trace.__annotations__) - {"format", "warnings", "logs"} == set(TABLES)
+    assert set(Trace.__annotations__) - {"format", "warnings", "_logs"} == set(TABLES)
 
 
 @pytest.mark.parametrize("table", TABLES)

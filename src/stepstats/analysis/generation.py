@@ -46,7 +46,7 @@ def generation(trace: Trace, times: StepTimes, scarcest: peaks.Peak | None) -> G
 
 
 def _cache_by_step(trace: Trace, scarcest: peaks.Peak | None) -> pl.DataFrame:
-    cached = trace.buffers.where(pl.col("category") == "cache").baselines
+    cached = trace._buffers.where(pl.col("category") == "cache").baselines
     if scarcest:
         own = {name: getattr(scarcest, name) for name in ALLOCATOR_KEY if name != "step"}
         cached = cached.filter(pl.col("baseline_bytes") > 0, **own)

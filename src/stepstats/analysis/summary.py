@@ -139,7 +139,7 @@ def summary(trace: Trace) -> Summary:
 
 
 def _with_the_runs(trace: Trace, of_steps: list[Finding]) -> tuple[list[Finding], list[str]]:
-    if not trace.logs:
+    if not trace._logs:
         return of_steps, []
     from stepstats.analysis.history.findings import with_the_runs
 

@@ -66,7 +66,7 @@ def _graph_tensors(trace: Trace, ids: pl.Series) -> tuple[pl.DataFrame, pl.DataF
 
 def _allocated(trace: Trace, ids: pl.Series) -> pl.DataFrame:
     """TensorFlow's own profile has no results. An op that only writes one allocates just that."""
-    buffers = trace.buffers.rows.filter(pl.col("op_id").is_in(ids.implode()))
+    buffers = trace._buffers.rows.filter(pl.col("op_id").is_in(ids.implode()))
     sizes = buffers.group_by("op_id").agg(pl.col("bytes").max())
     position, shape = pl.lit(0, pl.Int64), pl.concat_list("bytes")
     return sizes.select("op_id", position=position, dtype=pl.lit("bits8"), shape=shape)

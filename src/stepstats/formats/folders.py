@@ -47,13 +47,13 @@ _Outlines = dict[Path, Outline]
 
 def outline(trace: Trace) -> Outline:
     ops = trace.ops.select("start_ns", "duration_ns", "lane")
-    sizes = trace.buffers.rows.select("alloc_ns", "bytes")
+    sizes = trace._buffers.rows.select("alloc_ns", "bytes")
     return Outline(
         trace.format,
         trace.steps,
         frozenset(trace.runs["run"]),
         has_ops=len(ops) > 0,
-        allocations=len(trace.buffers),
+        allocations=len(trace._buffers),
         hashes=tuple(int(rows.hash_rows().sum()) for rows in (ops, sizes)),
     )
 

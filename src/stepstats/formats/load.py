@@ -72,7 +72,7 @@ def load_files(paths: list[Path]) -> Trace:
     trace = step_files.together(sources) or concat(list(map(readers.read, sources)))
     beside = map(history.log_at, paths[0].parent.glob(log_format.FILE_PATTERN))
     logs = runs.logs_of(next(iter(runs.runs_of(paths)), []), list(filter(None, beside)))
-    return changed(trace, logs=Listing(paths[0].parent, logs=logs).log_readers())
+    return changed(trace, _logs=Listing(paths[0].parent, logs=logs).log_readers())
 
 
 def model_at(path: str | os.PathLike[str] | None) -> "Model | None":
@@ -118,14 +118,14 @@ def _at_path(path: Path, step: int | None, rank: int | None, model: "Model | Non
             if not logs or model or (rank not in (None, *logs) and listing.files):
                 raise
             cause = ONLY_A_LOG if isinstance(error, OnlyALogError) else listing.shown(str(error))
-            return changed(make_trace(LOG_FORMAT, [cause]), logs=logs)
+            return changed(make_trace(LOG_FORMAT, [cause]), _logs=logs)
     warnings = listing.warnings
     recordings = {file.parent for file in (*traces, *skipped) if file.match("step-*-rank-*.pb")}
     if len(recordings) > 1:
         warnings.append(f"{path} holds {len(recordings)} recordings, which are read as one run")
     trace = concat(list(folders.arranged(traces, warnings, skipped.values()).values()))
     shown = tuple(map(listing.shown, (*trace.warnings, *warnings)))
-    return changed(trace, warnings=shown, logs=logs)
+    return changed(trace, warnings=shown, _logs=logs)
 
 
 def _traces(

@@ -66,7 +66,7 @@ def _costs(trace: Trace) -> tuple[pl.DataFrame, dict[str, str]]:
     ops = trace.ops
     allocated = "allocated_inferred" if trace.allocators["inferred"].any() else "allocated"
     sizes = (
-        trace.buffers.rows.drop_nulls(["op_id", "alloc_ns"])
+        trace._buffers.rows.drop_nulls(["op_id", "alloc_ns"])
         .group_by(id="op_id")
         .agg(pl.col("bytes").sum().alias(allocated))
     )

@@ -84,7 +84,7 @@ def read(source: Source, model: "Model | None" = None) -> Trace:
 
 
 def is_empty(trace: Trace) -> bool:
-    return trace.ops.is_empty() and trace.buffers.rows.is_empty() and trace.failures.is_empty()
+    return trace.ops.is_empty() and trace._buffers.rows.is_empty() and trace.failures.is_empty()
 
 
 def claim_of(path: Path) -> Claim | None:

@@ -41,7 +41,7 @@ def loading(analysis: Callable[..., T]) -> Callable[..., T]:
 
 def _with_steps(given: Any) -> Trace:
     trace = load(given)
-    if trace.logs and trace.steps.is_empty():
+    if trace._logs and trace.steps.is_empty():
         raise StepstatsError(next(iter(trace.warnings), ONLY_A_LOG))
     return trace
 

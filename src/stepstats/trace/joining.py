@@ -30,7 +30,7 @@ def with_key(trace: Trace, **values: pl.Expr) -> Trace:
         return rows.with_columns(**own) if len(rows) else rows
 
     tables = mapped(held_tables(trace), lambda _, rows: keyed(rows))
-    buffers = Buffers(trace.buffers.rows, keyed(trace.buffers.steps))
+    buffers = Buffers(trace._buffers.rows, keyed(trace._buffers.steps))
     return changed(trace, allocations=buffers, **tables)
 
 
@@ -51,7 +51,7 @@ def concat(traces: Sequence[Trace]) -> Trace:
         for trace, shift in zip(traces, shifts, strict=True)
     ]
     earlier_ops = accumulate((len(trace.ops) for trace in traces[:-1]), initial=0)
-    earlier_allocations = accumulate((len(trace.buffers) for trace in traces[:-1]), initial=0)
+    earlier_allocations = accumulate((len(trace._buffers) for trace in traces[:-1]), initial=0)
     offsets = [
         {"ops": ops, "allocations": allocations}
         for ops, allocations in zip(earlier_ops, earlier_allocations, strict=True)
@@ -65,7 +65,7 @@ def concat(traces: Sequence[Trace]) -> Trace:
         tables[name] = build() if name in AT_ONCE else build
     tables["steps"] = built(tables["steps"]).sort(STEP_KEY)
     buffers = [
-        Buffers(_relinked("allocations", trace.buffers.rows, own), trace.buffers.steps)
+        Buffers(_relinked("allocations", trace._buffers.rows, own), trace._buffers.steps)
         for trace, own in zip(traces, offsets, strict=True)
     ]
     return changed(
@@ -73,7 +73,7 @@ def concat(traces: Sequence[Trace]) -> Trace:
         format=", ".join(dict.fromkeys(trace.format for trace in traces)),
         warnings=tuple(dict.fromkeys(warning for trace in traces for warning in trace.warnings)),
         allocations=Buffers.joined(buffers),
-        logs={rank: log for trace in traces for rank, log in trace.logs.items()},
+        _logs={rank: log for trace in traces for rank, log in trace._logs.items()},
         **tables,
     )
 

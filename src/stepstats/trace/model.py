@@ -37,7 +37,7 @@ class _AsBuffers:
     def __get__(self, trace: "Trace | None", owner: type) -> pl.DataFrame:
         if trace is None:
             return partial(conform, "allocations")  # type: ignore[return-value]
-        return trace.buffers.allocations
+        return trace._buffers.allocations
 
     def __set__(self, trace: "Trace", given: Table | Buffers) -> None:
         buffers = given if isinstance(given, Buffers) else Buffers.of(built(given))
@@ -64,12 +64,12 @@ class Trace:
     counters: _OnFirstUse = _OnFirstUse()
     calls: _OnFirstUse = _OnFirstUse()
     interruptions: _OnFirstUse = _OnFirstUse()
-    # For stepstats' own use: by rank, the log of the whole run.
-    logs: Mapping[int, ReadLog] = field(default_factory=dict)
+    # By rank, the log of the whole run.
+    _logs: Mapping[int, ReadLog] = field(default_factory=dict)
 
     @property
-    def buffers(self) -> Buffers:
-        """For stepstats' own use: what `allocations` holds, with one row for each buffer."""
+    def _buffers(self) -> Buffers:
+        """What `allocations` holds, with one row for each buffer."""
         buffers: Buffers = vars(self)["allocations"]
         return buffers
 
@@ -80,7 +80,7 @@ class Trace:
     def __repr__(self) -> str:
         return (
             f"<Trace of {self.steps['step'].n_unique()} steps, {len(self.ops)} ops and "
-            f"{len(self.buffers)} allocations, from {self.format}>"
+            f"{len(self._buffers)} allocations, from {self.format}>"
         )
 
     def _repr_html_(self) -> str:
@@ -107,14 +107,14 @@ class Trace:
         keep = pl.lit(True)
         for name, value in (("rank", rank), ("step", step)):
             if value is not None:
-                logged = self.logs if name == "rank" else ()
+                logged = self._logs if name == "rank" else ()
                 present = sorted({*self.steps.filter(keep)[name].unique(), *logged})
                 if value not in present:
                     raise StepstatsError(f"there is no {name} {value}: {_list(name, present)}")
                 keep &= pl.col(name) == value
         # A question about one step is none about the whole run.
-        logs = {own: log for own, log in self.logs.items() if rank in (None, own) and step is None}
-        trace = self if len(logs) == len(self.logs) else changed(self, logs=logs)
+        logs = {own: log for own, log in self._logs.items() if rank in (None, own) and step is None}
+        trace = self if len(logs) == len(self._logs) else changed(self, _logs=logs)
         if kind is None:
             return _where(trace, keep)
         kinds = self.steps.filter(keep).select(step_kind.unique(maintain_order=True))["kind"]
@@ -137,7 +137,7 @@ def with_steps(trace: Trace, steps: pl.DataFrame) -> Trace:
 def _where(trace: Trace, keep: pl.Expr) -> Trace:
     if trace.steps.select(keep.all()).item():
         return trace
-    tables, buffers = selected(held_tables(trace), trace.buffers, keep)
+    tables, buffers = selected(held_tables(trace), trace._buffers, keep)
     return changed(trace, allocations=buffers, **tables)
 
 
@@ -159,7 +159,7 @@ def held_tables(trace: Trace) -> dict[str, Table]:
 def _contents(trace: Trace, table: str) -> tuple[int, list[str]]:
     """A table's number of rows, and its columns that have values."""
     if table == "allocations":
-        count, parts = len(trace.buffers), [trace.buffers.rows, trace.buffers.steps]
+        count, parts = len(trace._buffers), [trace._buffers.rows, trace._buffers.steps]
     else:
         count, parts = len(getattr(trace, table)), [getattr(trace, table)]
     filled = {column.name for rows in parts for column in rows if column.count()}

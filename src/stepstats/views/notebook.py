@@ -56,7 +56,7 @@ def displayed(analysis: Callable[..., dict[str, Any]], view: str) -> Callable[..
     @wraps(analysis)
     def answered(*arguments: Any, **options: Any) -> Answer:
         answer = Answer(analysis(*arguments, **options))
-        answer._view = view  # noqa: SLF001
+        answer._view = view
         return answer
 
     # Where pickle finds the function, to send it to another process.
@@ -75,7 +75,7 @@ class _Cell(Screen):
 
 def _lines(answer: Answer) -> list[Text]:
     screen = _Cell(WIDTH)
-    import_module(f"stepstats.views.{answer._view}").show(screen, answer)  # noqa: SLF001
+    import_module(f"stepstats.views.{answer._view}").show(screen, answer)
     if len(screen.lines) > MAX_LINES:
         del screen.lines[MAX_LINES:]
         screen.say("… and more, all of which is in the result.", "dim")

@@ -47,5 +47,5 @@ def run(tmp_path_factory):
     window = {"note": "window", "reason": "first", "first_step": 1, "last_step": 2}
     write_log(folder / "log", 40, notes=[window, EXIT])
     trace, base, log = (stepstats.load(folder / name) for name in ("run", "base", "log"))
-    stepstats.report(changed(trace, logs=log.logs), folder / "run.html", base=base)
+    stepstats.report(changed(trace, _logs=log._logs), folder / "run.html", base=base)
     return folder / "run"

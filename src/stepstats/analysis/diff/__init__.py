@@ -174,7 +174,7 @@ def _grouping(base: Trace, new: Trace, by: str, warnings: list[str]) -> str:
     if by == "module" and len(first & second) < MIN_SHARED_OPS * min(len(first), len(second)):
         warnings.append("the traces share next to no op names, so they are compared by kind of op")
         return "kind"
-    named = [t.ops["module"].count() + t.buffers.rows["module"].count() for t in (base, new)]
+    named = [t.ops["module"].count() + t._buffers.rows["module"].count() for t in (base, new)]
     if by == "module" and not all(named):
         warnings.append("a trace names no modules, so they are compared by op")
         return "op"

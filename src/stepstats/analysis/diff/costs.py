@@ -84,7 +84,7 @@ def all_names(trace: Trace, by: str) -> pl.DataFrame:
     """Each `name` that a row of this trace could have, whatever its steps happened to cost."""
     names = [*_names(trace.ops, by).unique(), *_OF_ANY_TRACE, f"(no {by})"]
     if by == "module":
-        modules = pl.concat([trace.ops["gap_module"], trace.buffers.rows["module"]])
+        modules = pl.concat([trace.ops["gap_module"], trace._buffers.rows["module"]])
         names = [*names, *modules.drop_nulls().unique()]
         # A module that only calls others shows up just when a gap happens to fall in it.
         names += [name[: dot.start()] for name in names for dot in _SEPARATOR.finditer(name)]

@@ -30,7 +30,7 @@ def between_steps(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
     if found := _through(trace, peaks):
         return found
     windows = peaks.join(with_window(trace.steps), on=STEP_KEY).sort("window")
-    if not trace.logs or windows["window"].n_unique() < 2:
+    if not trace._logs or windows["window"].n_unique() < 2:
         return None
     late = reversed(windows.partition_by("window"))
     return next(filter(None, (_through(trace, window) for window in late)), None)
@@ -47,7 +47,7 @@ def with_window(steps: pl.DataFrame) -> pl.DataFrame:
 def _through(trace: Trace, peaks: pl.DataFrame) -> Ranked | None:
     if peaks["step"].n_unique() < MIN_GROWTH_STEPS:
         return None
-    others = trace.buffers.where(could_leak)
+    others = trace._buffers.where(could_leak)
     starts = others.baselines.rename({"baseline_bytes": "start_bytes"})
     start = pl.col("start_bytes").fill_null(0)
     growing = (

@@ -106,7 +106,7 @@ def _without_unseen_uses(step: PeakStep, idle: pl.DataFrame) -> pl.DataFrame:
     idle = idle.filter(intervals.overlap_ns(instants, holding, ["rank"]) == 0)
     # A buffer that outlives the step may be state for the next, such as a hidden state. It is taken
     # to be if any step read a buffer of the same size that was made before that step.
-    was_read = step.trace.buffers.with_ids(step.trace.edges["allocation"])
+    was_read = step.trace._buffers.with_ids(step.trace.edges["allocation"])
     carried_sizes = was_read.filter(lifetimes.held_before, ~is_model_state)["bytes"].implode()
     idle = idle.filter(pl.col("free_ns").is_not_null() | ~pl.col("bytes").is_in(carried_sizes))
     opaque = ops.filter(hides_its_reads(pl.col("op"))).sort("start_ns")

@@ -16,7 +16,7 @@ from stepstats.trace.schema import step_kind
 
 def logs_of(trace: Trace, warnings: list[str]) -> Iterator[RunLog]:
     """One at a time, as each can be large. One that cannot be read is only a warning."""
-    for _, read in sorted(trace.logs.items()):
+    for _, read in sorted(trace._logs.items()):
         try:
             yield read()
         except StepstatsError as error:
@@ -51,7 +51,7 @@ class Judge:
             self._slower[own.kind] += filter(None, [slowdown.in_steps(own)])
             recorded_ns = self._recorded_step_ns(own.kind) if own.runs_ahead else None
             self._stalls[own.kind] += filter(None, [stalls.in_steps(own, recorded_ns)])
-            if len(self._trace.logs) > 1:
+            if len(self._trace._logs) > 1:
                 self._paces[own.kind].append(straggler.pace_of(own))
         for window in log.windows:
             first = self._trace.steps.filter(rank=log.rank, step=window["first_step"])
@@ -71,7 +71,7 @@ class Judge:
         found += [max(own, key=_clarity) for own in self._stalls.values() if own]
         found += map(straggler.among, self._paces.values())
         if self._ended:
-            found.append(no_exit.finding(self._ended, len(trace.logs) > 1))
+            found.append(no_exit.finding(self._ended, len(trace._logs) > 1))
         ranked = sorted(filter(None, found), key=lambda each: -each.share)
         is_mixed = len(self._kinds - {"compile"}) > 1
         return [(each if is_mixed else each.of_kind(None)).finding for each in ranked]

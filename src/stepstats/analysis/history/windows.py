@@ -54,7 +54,7 @@ def growing_lines(
         return []
     on_host = holds_host_memory(pl.col("allocator"), pl.col("device"))
     there = pl.when(is_on_accelerator(pl.lit(device))).then(~on_host).otherwise(on_host)
-    buffers = trace.buffers.where(could_leak & there)
+    buffers = trace._buffers.where(could_leak & there)
     # Buffers from before a window have no line. From its second step on, any that a step hands
     # to the next has one, and so counts the same at both ends.
     first, last = late[-1][1], late[-1][-1]

@@ -57,12 +57,12 @@ def in_allocator(key: AllocatorKey) -> pl.Expr:
 
 def buffers_of(trace: Trace, key: AllocatorKey) -> pl.DataFrame:
     """One allocator's rows of `allocations` in one step."""
-    return trace.buffers.in_step(key.rank, key.step).filter(in_allocator(key))
+    return trace._buffers.in_step(key.rank, key.step).filter(in_allocator(key))
 
 
 def levels_of(trace: Trace, key: AllocatorKey) -> pl.DataFrame:
     """One allocator's events in one step, each with the `held_bytes` after it."""
-    return trace.buffers.levels.filter(in_allocator(key))
+    return trace._buffers.levels.filter(in_allocator(key))
 
 
 def live_after(order: int | None) -> pl.Expr:

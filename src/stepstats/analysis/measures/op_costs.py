@@ -81,7 +81,7 @@ def per_op(trace: Trace) -> pl.DataFrame:
     if ops["step"].has_nulls():
         ops = ops.with_columns(kind=pl.when(is_earlier).then(pl.lit("wait")).otherwise("kind"))
     allocated = (
-        trace.buffers.rows.drop_nulls(["op_id", "alloc_ns"])
+        trace._buffers.rows.drop_nulls(["op_id", "alloc_ns"])
         .group_by("op_id")
         .agg(pl.col("bytes").sum())
     )

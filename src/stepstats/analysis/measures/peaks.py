@@ -72,12 +72,12 @@ def by_step(trace: Trace, with_counters: bool = True) -> pl.DataFrame:
     """A row with the fields of Peak for each allocator and step that has buffers, highest first."""
     held = pl.col("held_bytes")
     tops = (
-        trace.buffers.levels.filter(held > pl.col("baseline_bytes"))
+        trace._buffers.levels.filter(held > pl.col("baseline_bytes"))
         .group_by(ALLOCATOR_KEY)
         .agg(pl.col("held_bytes", "order", "time_ns", "op_id").get(held.arg_max()))
     )
     rows = (
-        trace.allocators.join(trace.buffers.baselines, on=ALLOCATOR_KEY)
+        trace.allocators.join(trace._buffers.baselines, on=ALLOCATOR_KEY)
         .join(tops, on=ALLOCATOR_KEY, how="left")
         .with_columns(buffers_peak_bytes=pl.coalesce(held, "baseline_bytes"))
     )
@@ -118,7 +118,7 @@ def _at_counted_op(trace: Trace, rows: pl.DataFrame) -> pl.DataFrame:
     moved = moved.with_columns(
         op_id="counted_op", time_ns=trace.ops["start_ns"].gather(moved["counted_op"])
     )
-    levels = trace.buffers.levels.select(*ALLOCATOR_KEY, "time_ns", "held_bytes", "order")
+    levels = trace._buffers.levels.select(*ALLOCATOR_KEY, "time_ns", "held_bytes", "order")
     moved = moved.sort("time_ns").join_asof(
         levels.sort("time_ns", "order"), on="time_ns", by=ALLOCATOR_KEY, check_sortedness=False
     )

@@ -73,7 +73,7 @@ class Step:
     @cached_property
     def all_buffers(self) -> pl.DataFrame:
         """Those of every allocator, each with the places of its `start` and `end`."""
-        buffers = self.trace.buffers.in_step(self.peak.rank, self.peak.step)
+        buffers = self.trace._buffers.in_step(self.peak.rank, self.peak.step)
         buffers = buffers.with_columns(recorded_bytes="bytes")
         if self._sizes is not None:
             buffers = buffers.update(self._sizes, on="id")

@@ -92,7 +92,7 @@ def _check(trace: Trace) -> None:
             "a step ran out of memory, so part of it is missing; record the job at two sizes that "
             "fit, and plan for the real one, as in `stepstats plan 2=runs/2 4=runs/4 --at 32`"
         )
-    if not len(trace.buffers.rows):
+    if not len(trace._buffers.rows):
         raise StepstatsError(f"the trace does not say when tensors are made and freed; {_RECORD}")
     if trace.ops.is_empty():
         raise StepstatsError(f"the trace has no ops, so no change has a cost; {_RECORD}")

@@ -199,10 +199,10 @@ def _flows(trace: Trace, slices: pl.DataFrame) -> Iterator[pl.LazyFrame]:
 
 def _levels(trace: Trace) -> pl.DataFrame:
     """What each allocator holds at the start of each step and after each change."""
-    changes = trace.buffers.levels
+    changes = trace._buffers.levels
     firsts = changes.group_by(ALLOCATOR_KEY).agg(first_ns=pl.col("time_ns").min())
     baselines = (
-        trace.buffers.baselines.rename({"baseline_bytes": "held_bytes"})
+        trace._buffers.baselines.rename({"baseline_bytes": "held_bytes"})
         .join(firsts, on=ALLOCATOR_KEY, how="left", nulls_equal=True, maintain_order="left")
         .join(trace.steps, on=STEP_KEY, maintain_order="left")
         .with_columns(time_ns=pl.min_horizontal("first_ns", "start_ns"))

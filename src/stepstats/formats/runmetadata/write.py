@@ -123,7 +123,7 @@ def _outputs(trace: Trace) -> pl.DataFrame:
 def _memory(trace: Trace, rows: pl.DataFrame, source_id: int) -> pl.DataFrame:
     """Each op's AllocatorMemoryUsed. Inferred lifetimes stay out: records are measurements."""
     measured = trace.allocators.filter(~pl.col("inferred"))
-    levels = trace.buffers.levels.join(
+    levels = trace._buffers.levels.join(
         measured.select(*ALLOCATOR_KEY, "baseline_known"), on=ALLOCATOR_KEY, maintain_order="left"
     )
     levels = levels.with_columns(id=pl.col("op_id").fill_null(source_id))

@@ -37,9 +37,9 @@ class WholeRun(TypedDict):
 
 
 def of(trace: Trace, thinned: list[str]) -> WholeRun | None:
-    if not trace.logs:
+    if not trace._logs:
         return None
-    points = max(min(MAX_STRETCHES, MAX_ALL_STRETCHES // len(trace.logs)), STRETCHES)
+    points = max(min(MAX_STRETCHES, MAX_ALL_STRETCHES // len(trace._logs)), STRETCHES)
     answer, _ = with_table(trace, limit=1, points=points)
     if not answer["has_log"]:
         return None
