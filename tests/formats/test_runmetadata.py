@@ -12,6 +12,7 @@ from google.protobuf.internal.encoder import _VarintBytes
 from helpers import SHARED, expected, needs_shared
 
 import stepstats
+from stepstats.formats.runmetadata import records as decoder
 from stepstats.messages import AttrValue, RunMetadata
 
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
@@ -294,6 +295,15 @@ def test_a_call_and_its_body_are_not_counted_twice(load):
     times = {row["name"]: (row["self_ns"], row["total_ns"]) for row in top["rows"]}
     assert times["call"] == (20_000, 100_000)
     assert top["total"]["self_ns"] == 100_000
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 60, 700])
+def test_records_are_never_cut_where_a_label_only_looks_like_one(load, monkeypatch, batch_bytes):
+    lookalike = "\x12\x05\n\x03abc"
+    nodes = [record(f"n{i}", 10 * i, 5, f"Add({lookalike * (i % 4)})") for i in range(40)]
+    monkeypatch.setattr(decoder, "BATCH_BYTES", batch_bytes)
+    ops = load(metadata({CPU: nodes})).ops
+    assert ops.select("node", "op").rows() == [(f"n{i}", "Add") for i in range(40)]
 
 
 def named_edges(trace):

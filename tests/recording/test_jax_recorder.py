@@ -162,7 +162,10 @@ def test_a_profile_that_stops_before_the_last_marker():
             "text": [dot, program.module.proto.name, sine, program.module.proto.name],
         }
     ).with_columns(integer=None, number=None)
-    ops = runs.ops_of(planes.Planes(events, stats, stats.clear(), (), ()), on_cpu=True)
+    own = pl.int_range(pl.len())
+    spans = events.select("start_ns", "duration_ns", of_line=own, of_kind=own)
+    lines, kinds = events.select("plane", "line", "line_id"), events.select("name")
+    ops = runs.ops_of(planes.Planes(lines, kinds, spans, stats, stats.clear(), ()), on_cpu=True)
     assert ops["duration_ns"].to_list() == [100, 14]
 
 

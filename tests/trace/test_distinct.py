@@ -41,6 +41,28 @@ def test_rows_are_numbered_in_order_however_many_share_a_slot(kinds):
     assert places.to_list() == [numbers[key] for key in keys]
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_extremes_and_unions_equal_those_of_plain_groups(seed, monkeypatch):
+    monkeypatch.setattr(distinct, "FEW_ROWS", 1)
+    draw = random.Random(seed)
+    count, kinds = draw.choice([0, 1, 400, 400]), draw.choice([1, 3, 50])
+    groups = draw.choices([*range(kinds), None], k=count)
+    starts = draw.choices(range(300), k=count)
+    ends = [start + draw.randrange(4) for start in starts]
+    columns = {"group": groups, "start_ns": starts, "end_ns": ends}
+    rows = pl.DataFrame(columns, dict.fromkeys(columns, pl.Int64))
+    covered = {group: set() for group in groups}
+    for group, start, end in rows.iter_rows():
+        covered[group].update(range(start, end))
+    unions = dict(intervals.union_ns(rows, ["group"]).iter_rows())
+    assert unions == {group: len(times) for group, times in covered.items() if times}
+    rows = rows.with_columns(pl.when(pl.col("end_ns") % 2 == 0).then("end_ns"))
+    plain = rows.group_by("group").agg(pl.col("start_ns").min(), pl.col("end_ns").max())
+    assert_frame_equal(
+        distinct.extremes(rows, ["group"], ["start_ns"]), plain, check_row_order=False
+    )
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_orders_equal_those_of_a_plain_sort(seed):
     draw = random.Random(seed)

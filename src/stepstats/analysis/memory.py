@@ -7,6 +7,7 @@ import polars as pl
 from stepstats.analysis.failure import Failure, failures
 from stepstats.analysis.measures import peaks, unrecorded
 from stepstats.analysis.measures.holders import (
+    LARGEST_FIRST,
     Group,
     Holder,
     Place,
@@ -78,12 +79,19 @@ def memory(trace: Trace) -> Memory:
     }
 
 
-def at_peak(trace: Trace, peak: peaks.Peak) -> Allocator:
-    """What held the memory at a peak, and how the level moved in that step."""
+def at_peak(trace: Trace, peak: peaks.Peak, limit: int | None = None) -> Allocator:
+    """What held the memory at a peak, and how the level moved in that step.
+
+    `limit` is the most `holders` to list.
+    """
     bounds = trace.steps.filter(rank=peak.rank, step=peak.step)
     start_ns, end_ns = bounds.select("start_ns", "end_ns").row(0)
     buffers = buffers_of(trace, peak.key).filter(live_after(peak.order))
-    held = with_unexplained(holders(trace, buffers, start_ns or 0), peak.unexplained_bytes)
+    largest = buffers if limit is None else buffers.bottom_k(limit, by=LARGEST_FIRST)
+    listed, held = (
+        with_unexplained(rows, peak.unexplained_bytes)
+        for rows in (holders(trace, largest, start_ns or 0), buffers)
+    )
     inferred = ["holders"] if peak.inferred else []
     inferred += ["peak_bytes"] if peak.is_estimate else []
     if peak.baseline_known and (peak.baseline_inferred or peak.inferred):
@@ -109,7 +117,7 @@ def at_peak(trace: Trace, peak: peaks.Peak) -> Allocator:
         "replayed_reserved_bytes": peak.replayed_reserved_bytes,
         "private_bytes": peak.private_bytes,
         "expandable": peak.expandable,
-        "holders": cast(list[Holder], held.to_dicts()),
+        "holders": cast(list[Holder], listed[:limit].to_dicts()),
         "by_category": groups(held, "category"),
         "by_module": groups(held, "module"),
         "by_line": groups(held, "line"),

@@ -172,7 +172,6 @@ def _times(timed: Timed) -> Times:
 
 
 def _peak(trace: Trace, peak: peaks.Peak, is_scarcest: bool) -> Peak:
-    allocator = memory.at_peak(trace, peak)
+    allocator = memory.at_peak(trace, peak, HOLDER_ROWS)
     shared = {key: value for key, value in allocator.items() if key in Peak.__annotations__}
-    largest = allocator["holders"][:HOLDER_ROWS]
-    return cast(Peak, {**shared, "largest_holders": largest, "scarcest": is_scarcest})
+    return cast(Peak, {**shared, "largest_holders": allocator["holders"], "scarcest": is_scarcest})

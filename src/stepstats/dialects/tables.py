@@ -8,6 +8,7 @@ import polars as pl
 from stepstats.dialects import collectives, inputs
 from stepstats.dialects.gpu import classes
 from stepstats.dialects.pytorch import compiler
+from stepstats.trace import distinct
 from stepstats.trace.making import deferred, make_trace
 from stepstats.trace.model import Trace, changed
 from stepstats.trace.schema import STEP_KEY, conform
@@ -57,6 +58,7 @@ def _with_kinds(steps: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
         compiles.with_columns(first=pl.lit("compile")), STEP_KEY, "left", maintain_order="left"
     )
     trains = (pl.col("phase") == "backward") | (pl.col("phase") == "optimizer")
-    found = ops.lazy().filter(trains).group_by(STEP_KEY).agg(found=pl.lit("train")).collect()
+    found = distinct.rows_of(ops.select(*STEP_KEY, trains=trains)).filter("trains")
+    found = found.select(*STEP_KEY, found=pl.lit("train"))
     steps = steps.join(found, on=STEP_KEY, how="left", maintain_order="left")
     return steps.with_columns(kind=pl.coalesce("first", "kind", "found")).drop("first", "found")

@@ -176,8 +176,8 @@ def nameless_part(file: Path) -> Part:
 
 
 def _identity(file: Path) -> Details.Run:
-    with wire.mapped(file) as content:
-        *_, (tag, start, end) = wire.spans(content, 0, len(content))
-        if tag >> 3 != DETAILS_FIELD or end - start > _IDENTITY_BYTES:
-            return Details.Run()
-        return Details.FromString(content[start:end]).run
+    content = wire.mapped(file)
+    *_, (tag, start, end) = wire.spans(content, 0, len(content))
+    if tag >> 3 != DETAILS_FIELD or end - start > _IDENTITY_BYTES:
+        return Details.Run()
+    return Details.FromString(content[start:end]).run

@@ -30,5 +30,4 @@ def together(sources: Sequence[Source]) -> Trace | None:
 def _header(source: Source) -> Details:
     if source.gzipped or output.rank_of_step_file(source.path) is None:
         return Details()
-    with wire.mapped(source.path) as content:
-        return claims.header_of(content)
+    return claims.header_of(wire.mapped(source.path))

@@ -11,6 +11,7 @@ from stepstats.dialects.tensorflow import dtypes, lanes
 from stepstats.dialects.tensorflow import flops as tensorflow_flops
 from stepstats.formats.codecs import json_events
 from stepstats.formats.runmetadata import buffers, executions, facts, labels, records
+from stepstats.formats.runmetadata.edges import Edges
 from stepstats.formats.source import Source
 from stepstats.messages import DataType
 from stepstats.trace import units
@@ -75,15 +76,18 @@ def read(source: Source) -> Trace:
         warnings.append(f"set aside {units.count(homeless, 'event')} of no known device")
     spans = spans.drop_nulls("entry").with_row_index("record")
 
-    rows, inputs = labels.split(_executions(spans, devices))
-    ops = executions.to_ops(rows, devices, warnings)
-    edges = executions.to_edges(ops, inputs, [])
+    ops = executions.to_ops(labels.split(_executions(spans, devices)), devices, warnings)
+    edges = Edges(ops, [])
     # The file's memory counters are left alone: they count a view as a second buffer.
-    no_records = records.decode(b"").memory.rename({"record": "op_id"})
+    none = records.decode(b"")
+    memory, changes = (executions.with_op_ids(rows, ops) for rows in (none.memory, none.changes))
     outputs = _outputs(events.filter(ph="O"), spans, ops)
-    tables = buffers.to_tables(ops, edges, no_records, outputs)
-    ops = tensorflow_flops.with_flops(ops, edges, tables["tensors"], [])
-    return interpreted_trace(FORMAT, warnings, ops=ops, **facts.with_facts(tables, ops, devices))
+    tables = buffers.to_tables(ops, edges, memory, changes, outputs)
+    ops = tensorflow_flops.with_flops(
+        ops.with_columns(labels.arity(ops["inputs"])), edges.into(), tables["tensors"], []
+    )
+    described = facts.with_facts(tables, ops, edges, devices)
+    return interpreted_trace(FORMAT, warnings, ops=ops, **described)
 
 
 def _flat(events: Iterable[_Event]) -> pl.DataFrame:

@@ -1,10 +1,13 @@
 """Work that is done once for each distinct value. A model has few names, however much it runs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-Ints, Rows = NDArray[np.int64], NDArray[np.uint32]
+Ints = NDArray[np.int64]
+Rows = NDArray[np.uint32]
 # Integers that span no more than this are their own codes.
 _NARROW = 2**16
 # With fewer rows than this, the cost of each call of Polars is more than that of the work.
@@ -16,13 +19,47 @@ _MIXER = np.int64(0x1E3779B97F4A7C15)
 def codes(rows: pl.DataFrame) -> Ints:
     """For each row a number from 0 up, which exactly the rows with the same values share."""
     keys, count = _keys(rows)
-    return keys if count else _numbered(keys, count)[1].astype(np.int64)
+    return keys if count else numbered_keys(keys)[1].astype(np.int64)
 
 
 def numbered(rows: pl.DataFrame) -> tuple[pl.Series, pl.Series]:
     """The first row of each distinct kind, and for each row the place of its kind among those."""
-    firsts, places = _numbered(*_keys(rows))
+    keys, count = _keys(rows)
+    firsts, places = _by_table(keys, count) if count and count <= len(keys) else numbered_keys(keys)
     return pl.Series(firsts), pl.Series(places)
+
+
+def numbered_keys(keys: Ints) -> tuple[Rows, Rows]:
+    """As `numbered`, for one array."""
+    first = np.uint32(max(len(keys) - 1, 0)) - _last_alike(keys[::-1])[::-1]
+    places = np.arange(len(keys), dtype=np.uint32)
+    firsts = places[first == places]
+    places[firsts] = np.arange(len(firsts), dtype=np.uint32)
+    return firsts, places.take(first)
+
+
+def rows_of(rows: pl.DataFrame) -> pl.DataFrame:
+    """As `rows.unique(maintain_order=True)`."""
+    return rows[numbered(rows)[0]]
+
+
+def extremes(rows: pl.DataFrame, by: Sequence[str], least: Sequence[str] = ()) -> pl.DataFrame:
+    """For each group, the largest of every other column of integers, or of those named the `least`.
+
+    A step's ops mostly lie together, and each run of them is first brought down to one row.
+    """
+    names = [name for name in rows.columns if name not in by]
+    if len(rows) >= FEW_ROWS:
+        starts = np.flatnonzero(np.diff(codes(rows.select(by)), prepend=-1))
+
+        def of_runs(name: str) -> pl.Series:
+            ufunc, none = (np.minimum, 2**63 - 1) if name in least else (np.maximum, -(2**63))
+            found = pl.Series(name, ufunc.reduceat(rows[name].fill_null(none).to_numpy(), starts))
+            return found.set(found == none, None)
+
+        rows = rows.select(pl.col(by).gather(starts), *map(of_runs, names))
+    columns = (pl.col(name).min() if name in least else pl.col(name).max() for name in names)
+    return rows.group_by(by).agg(columns)
 
 
 def each(rows: pl.DataFrame, **columns: pl.Expr) -> pl.DataFrame:
@@ -103,14 +140,17 @@ def _narrow(column: pl.Series) -> tuple[Ints, int] | None:
     return values - least if least else values, most - least + 1 + column.has_nulls()
 
 
-def _numbered(keys: Ints, count: int | None) -> tuple[Rows, Rows]:
+def _by_table(keys: Ints, count: int) -> tuple[Rows, Rows]:
+    """For keys from 0 up to a small `count`, each of which is then its own slot."""
     if count == 1:
-        return np.zeros(min(len(keys), 1), np.uint32), np.zeros(len(keys), np.uint32)
-    first = np.uint32(len(keys) - 1) - _last_alike(keys[::-1])[::-1]
-    places = np.arange(len(keys), dtype=np.uint32)
-    firsts = places[first == places]
-    places[firsts] = np.arange(len(firsts), dtype=np.uint32)
-    return firsts, places.take(first)
+        return np.zeros(1, np.uint32), np.zeros(len(keys), np.uint32)
+    # Only the first of a run of equal keys can be the first of all.
+    rows = np.append(0, np.flatnonzero(keys[1:] != keys[:-1]) + 1)[::-1].astype(np.uint32)
+    table = np.full(count, len(keys), np.uint32)
+    table[keys.take(rows)] = rows
+    firsts = np.sort(table[table < len(keys)])
+    table[keys.take(firsts)] = np.arange(len(firsts), dtype=np.uint32)
+    return firsts, table.take(keys)
 
 
 def _last_alike(keys: Ints) -> Rows:

@@ -56,7 +56,7 @@ def outer_first(spans: pl.DataFrame, length: str = "duration_ns") -> Ints:
 def turns(starts: pl.Series, groups: Ints) -> Ints:
     """For each row, how many of its group come before it in order of `starts`."""
     order = np.argsort(starts.to_numpy(), kind="stable")
-    order = order[_grouped(groups[order])]
+    order = order[grouped(groups[order])]
     place, groups = np.arange(len(order)), groups[order]
     opens = np.append(False, groups[1:] != groups[:-1])[: len(order)]
     found = np.empty_like(order)
@@ -64,7 +64,7 @@ def turns(starts: pl.Series, groups: Ints) -> Ints:
     return found
 
 
-def _grouped(groups: Ints) -> Ints:
+def grouped(groups: Ints | distinct.Rows) -> Ints:
     """The row numbers, group after group."""
     # NumPy sorts narrow integers without comparing them.
     narrow = groups.max(initial=0) < 2**16
@@ -73,8 +73,21 @@ def _grouped(groups: Ints) -> Ints:
 
 def union_ns(spans: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """The length of the union of each group's intervals. A group that covers nothing is absent."""
-    apart = merged(spans.select(*by, "start_ns", "end_ns"), by)
-    return apart.group_by(by).agg(union_ns=length_ns.sum())
+    spans = spans.select(*by, "start_ns", "end_ns")
+    spans = by_start(spans.drop_nulls(["start_ns", "end_ns"]))
+    if spans.is_empty():
+        return spans.select(*by, union_ns=pl.col("end_ns").cast(pl.Int64))
+    firsts, places = distinct.numbered(spans.select(by))
+    start, end, groups = spans["start_ns"].to_numpy(), spans["end_ns"].to_numpy(), places.to_numpy()
+    if (groups[1:] < groups[:-1]).any():
+        order = grouped(groups)
+        start, end, groups = start[order], end[order], groups[order]
+    openers = np.searchsorted(groups, np.arange(len(firsts), dtype=groups.dtype))
+    before = np.roll(_reached(end, openers), 1)
+    before[openers] = start[openers]
+    lengths = np.maximum(end - np.maximum(start, before), 0)
+    sums = pl.Series(np.add.reduceat(lengths, openers), dtype=pl.Int64)
+    return spans.select(pl.col(by).gather(firsts), union_ns=sums).filter(pl.col("union_ns") > 0)
 
 
 def overlap_ns(spans: pl.DataFrame, cover: pl.DataFrame, by: Sequence[str]) -> pl.Series:
@@ -85,7 +98,7 @@ def overlap_ns(spans: pl.DataFrame, cover: pl.DataFrame, by: Sequence[str]) -> p
         return pl.Series("through_ns", covered)
     groups = distinct.codes(pl.concat([spans.select(by), cover.select(by)]))
     own, others = groups[: len(spans)], groups[len(spans) :]
-    rows, pieces = _grouped(own), _grouped(others)
+    rows, pieces = grouped(own), grouped(others)
     own, others = own[rows], others[pieces]
     start, end = (cover[name].to_numpy()[pieces] for name in ("start_ns", "end_ns"))
     # Nothing is covered before a time that is not known.
@@ -112,13 +125,15 @@ def nest(spans: pl.DataFrame, by: Sequence[str]) -> pl.Series:
     row, groups = outer_first(spans), distinct.codes(spans.select(by))
     parent = np.arange(-1, len(row) - 1)
     if groups.any():
-        row = row[_grouped(groups[row])]
+        row = row[grouped(groups[row])]
         groups = groups[row]
         parent[1:][groups[1:] != groups[:-1]] = -1
     start = spans["start_ns"].to_numpy()[row]
     end = start + spans["duration_ns"].to_numpy()[row]
     # An instant at the very end of an interval lies outside it.
     needed_end = np.maximum(end, start + 1)
+    # Most rows lie in nothing, which is quick to tell and slow to find out as below.
+    parent[1:][needed_end[1:] > _reached(end, np.flatnonzero(parent < 0))[:-1]] = -1
     # The first guess at a row's parent is the row before it. If that ends too early to enclose
     # the row, the next guess is its own guess, since all the rows between end earlier still.
     open_rows = np.flatnonzero(parent >= 0)
@@ -129,6 +144,15 @@ def nest(spans: pl.DataFrame, by: Sequence[str]) -> pl.Series:
     result = np.empty_like(parent)
     result[row] = np.where(parent >= 0, row[parent], -1)
     return as_links(result).alias("parent")
+
+
+def _reached(end: Ints, openers: Ints) -> Ints:
+    """For rows in groups that begin at `openers`, the latest end so far in each one's group."""
+    if len(openers) <= len(end) // 100 + 1:
+        return np.concatenate([np.maximum.accumulate(part) for part in np.split(end, openers[1:])])
+    groups = np.repeat(np.arange(len(openers)), np.diff(openers, append=len(end)))
+    rows = pl.DataFrame({"end": end, "group": groups})
+    return rows.select(pl.col("end").cum_max().over("group")).to_series().to_numpy()
 
 
 def enclosing(times: pl.DataFrame, spans: pl.DataFrame, by: Sequence[str]) -> pl.Series:

@@ -19,7 +19,7 @@ from stepstats.trace.schema import (
     end_ns,
     is_host,
 )
-from stepstats.trace.steps import EARLIER
+from stepstats.trace.steps import EARLIER, enclosing
 from stepstats.trace.tables import AT_ONCE, Table, built, links
 
 
@@ -145,11 +145,10 @@ def _completed(allocations: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
 
 def _steps(tables: dict[str, pl.DataFrame], ops: pl.DataFrame, buffers: Buffers) -> pl.DataFrame:
     """A row per step, with the bounds that were given or else the span of its events."""
-    time_ns = pl.col("time_ns")
     candidates = [
         tables["steps"],
-        ops.group_by(STEP_KEY).agg(pl.col("start_ns").min(), end_ns.max()).drop_nulls("step"),
-        buffers.changes().group_by(STEP_KEY).agg(start_ns=time_ns.min(), end_ns=time_ns.max()),
+        enclosing(ops.select(*STEP_KEY, "start_ns", end_ns)).drop_nulls("step"),
+        enclosing(buffers.changes().select(*STEP_KEY, start_ns="time_ns", end_ns="time_ns")),
         conform("steps", tables["allocators"]),
         conform("steps", tables["failures"]),
     ]

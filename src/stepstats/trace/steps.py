@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from stepstats.trace import distinct
 from stepstats.trace.model import Trace, changed
 from stepstats.trace.schema import STEP_KEY, end_ns, is_work
 
@@ -11,10 +12,16 @@ EARLIER = "earlier"
 follows_previous = pl.col("step").diff() == 1
 
 
+def enclosing(spans: pl.DataFrame) -> pl.DataFrame:
+    """Per rank and step in order, the first `start_ns` and the last `end_ns`."""
+    spans = spans.select(*STEP_KEY, "start_ns", "end_ns")
+    return distinct.extremes(spans, STEP_KEY, least=["start_ns"]).sort(STEP_KEY)
+
+
 def with_work_end(trace: Trace) -> pl.DataFrame:
     """`steps` with `work_end_ns`: the end of its last op or kernel, or with neither its own end."""
     ends = trace.ops.select(*STEP_KEY, work_end_ns=pl.when(is_work).then(end_ns))
-    last = ends.group_by(STEP_KEY).max()
+    last = distinct.extremes(ends, STEP_KEY)
     return trace.steps.join(last, on=STEP_KEY, how="left", maintain_order="left").with_columns(
         pl.col("work_end_ns").fill_null(pl.col("end_ns"))
     )

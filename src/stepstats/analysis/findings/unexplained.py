@@ -4,15 +4,17 @@ import polars as pl
 
 from stepstats.analysis.findings import evidence
 from stepstats.analysis.findings.finding import Ranked, ranked
-from stepstats.analysis.measures import gaps, op_costs
+from stepstats.analysis.measures import op_costs
 from stepstats.analysis.measures.idle import DEVICE_KEY
 from stepstats.analysis.measures.timed import Timed
-from stepstats.trace import intervals, units
+from stepstats.trace import distinct, intervals, units
+from stepstats.trace.intervals import length_ns
 from stepstats.trace.schema import (
     HOST_WORK_KINDS,
     STEP_KEY,
     end_ns,
     is_device_work,
+    is_host,
     is_work,
 )
 
@@ -99,12 +101,11 @@ def _of_accelerators(timed: Timed) -> pl.DataFrame:
 def _of_hosts(timed: Timed) -> pl.DataFrame:
     """Gaps inside the steps. Between two, a server may just be waiting for a request."""
     ops = timed.trace.ops
-    busy = is_work | pl.col("phase").is_in(["data", "communication"])
-    work = ops.select(*STEP_KEY, "id", "start_ns", end_ns).filter(ops.select(busy).to_series())
-    idle = gaps.in_steps(
-        work, timed.times.bounds.join(work.select(STEP_KEY).unique(), on=STEP_KEY, how="semi")
-    )
-    idle = idle.group_by(STEP_KEY).agg(idle_ns=pl.col("gap_ns").sum())
+    waits_for_others = pl.col("phase").is_in(["data", "communication"]) & is_host
+    work = ops.select(*STEP_KEY, "start_ns", end_ns, busy=is_work | waits_for_others).filter("busy")
+    steps = timed.times.bounds.join(intervals.union_ns(work, STEP_KEY), on=STEP_KEY)
+    idle = steps.select("rank", idle_ns=length_ns - pl.col("union_ns"))
+    idle = idle.filter(pl.col("idle_ns") > 0)
     # A pause in one step says nothing of the others, so none counts for more than the median.
     usual_ns = pl.col("idle_ns").median().over("rank").cast(pl.Int64)
     idle = idle.select("rank", pl.col("idle_ns").clip(upper_bound=usual_ns))
@@ -114,8 +115,8 @@ def _of_hosts(timed: Timed) -> pl.DataFrame:
 
 def _never_idle(timed: Timed, has_work: pl.Expr) -> pl.DataFrame:
     """An empty gap for each device, so that one without gaps still counts as the busiest."""
-    devices = timed.trace.ops.lazy().filter(has_work).select(DEVICE_KEY).unique().collect()
-    return devices.with_columns(idle_ns=pl.lit(0, pl.Int64))
+    devices = distinct.rows_of(timed.trace.ops.select(*DEVICE_KEY, "kind")).filter(has_work)
+    return devices.select(DEVICE_KEY).unique().with_columns(idle_ns=pl.lit(0, pl.Int64))
 
 
 def _host_calls(ops: pl.DataFrame, idle: pl.DataFrame) -> pl.DataFrame:

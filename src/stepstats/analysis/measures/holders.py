@@ -13,6 +13,8 @@ from stepstats.trace.model import Trace
 is_model_state = (
     pl.col("category").is_in(["parameter", "gradient", "optimizer state"]).fill_null(False)
 )
+# For rows of `allocations`.
+LARGEST_FIRST = (-pl.col("bytes"), pl.col("label").is_not_null(), pl.col("label"), pl.col("id"))
 
 
 class Place(TypedDict):
@@ -95,7 +97,7 @@ def holders(
     return (
         buffers.hstack(makers)
         .join(shapes, on="id", how="left")
-        .sort(-pl.col("bytes"), "label", "id")
+        .sort(LARGEST_FIRST)
         .with_columns(pl.col("alloc_ns", "free_ns") - start_ns)
         .select("bytes", *(name for name in Holder.__annotations__ if name != "bytes"), *more)
     )

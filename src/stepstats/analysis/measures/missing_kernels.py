@@ -53,8 +53,7 @@ def signs(trace: Trace) -> pl.DataFrame:
     ops = trace.ops
     # Every call of a driver is of kind "launch", even the questions that a job on a CPU asks it.
     launches = ops.select("rank", "kind", "op").filter(kind="launch").unique()
-    places = ops.select("rank", "placement", "device")
-    places = places[distinct.numbered(places)[0]]
+    places = distinct.rows_of(ops.select("rank", "placement", "device"))
     uses = [
         launches.lazy().filter(driver.queues_work(pl.col("op"))),
         places.lazy().filter(is_on_accelerator(pl.coalesce("placement", "device"))),

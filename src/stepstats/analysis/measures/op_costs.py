@@ -4,7 +4,7 @@ import polars as pl
 
 from stepstats.analysis.measures import repeats
 from stepstats.dialects.gpu import driver
-from stepstats.trace import intervals
+from stepstats.trace import distinct, intervals
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import end_ns, is_device_work, is_host, is_kernel
 from stepstats.trace.scopes import module_or_phase
@@ -110,7 +110,7 @@ def per_op(trace: Trace) -> pl.DataFrame:
 
 
 def module_names(ops: pl.DataFrame) -> pl.Series:
-    return ops.select(module_or_phase).to_series()
+    return distinct.each(ops, module=module_or_phase)["module"]
 
 
 def folded_modules(ops: pl.DataFrame) -> pl.Series:

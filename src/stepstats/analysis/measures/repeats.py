@@ -1,23 +1,23 @@
 """Repeated layers, whose names differ only in a number, as in `blocks.0` and `blocks.1`."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from stepstats.analysis.measures.name_tree import NameTree
+from stepstats.trace import distinct
+from stepstats.trace.distinct import Ints
 from stepstats.trace.schema import is_host
 
+Flags = NDArray[np.bool_]
 # Two single layers that look alike, such as `fc1` and `fc2`, mostly have different jobs.
 MIN_BLOCKS, MIN_SINGLE_LAYERS = 2, 3
 
 # A layer's number is a whole part of a name, or ends one after an underscore. The 1 of `fc1` and
 # the 2 of `conv2d` are not numbers of layers.
 _NUMBER = re.compile(r"(?:^|(?<=[./_]))\d+(?=[./]|$)")
-# `folded` also knows what the modules ran, so it can try any number that ends a part of a name.
-_LAST_NUMBER = re.compile(r"\d+$")
-_PARTS = re.compile(r" \(self\)$|[./]*[^./]+?(?=[./]| \(self\)$|$)|[./]+$")
 
 
 def starred(module: str) -> str:
@@ -32,92 +32,75 @@ def outermost_starred(module: str) -> str:
 
 def patterns(modules: pl.Series) -> pl.Series:
     """Each name `starred`. That runs in Python, so only once for each distinct name."""
-    distinct = modules.drop_nulls().unique()
-    stars = pl.Series([starred(name) for name in distinct], dtype=pl.String)
-    return modules.replace(distinct, stars)
-
-
-@dataclass(eq=False)
-class _Module:
-    """A node in the tree of names."""
-
-    # The last part of its name, with the separator before it.
-    part: str
-    children: dict[str, "_Module"] = field(default_factory=dict)
-    # What it and the modules in it run in the forward pass, and on which shapes.
-    ops: set[str] = field(default_factory=set)
-    shapes: set[str] = field(default_factory=set)
-    label: str = ""
-
-    @property
-    def pattern(self) -> str:
-        return _LAST_NUMBER.sub("*", self.part)
+    names = modules.drop_nulls().unique()
+    return modules.replace(names, pl.Series(map(starred, names), dtype=pl.String))
 
 
 def folded(modules: pl.Series, ops: pl.DataFrame) -> pl.Series:
     """Each op's module, with a star for the number of a layer that repeats: `blocks.*.mlp`."""
+    firsts, of_name = distinct.numbered(modules.to_frame())
+    names = modules[firsts]
+    if not names.str.contains(r"\d").any():
+        return modules
     forward = pl.col("phase").is_in(["forward", "other"]).fill_null(True) & is_host
-    ran = (
-        ops.select(name=modules, op=pl.when(forward).then("op"), shapes="input_shapes")
-        .drop_nulls("op")
-        .group_by("name")
-        .agg(pl.col("op").unique(), pl.col("shapes").drop_nulls().unique())
-    )
-    work = {name: (own_ops, shapes) for name, own_ops, shapes in ran.iter_rows()}
-    root, nodes = _Module(""), {}
-    for name in modules.unique():
-        node, (own_ops, shapes) = root, work.get(name, ((), ()))
-        for part in _PARTS.findall(name):
-            node = node.children.setdefault(part, _Module(part))
-            node.ops.update(own_ops)
-        node.shapes.update(shapes)
-        nodes[name] = node
-    # Each entry has the modules that share one label.
-    pending = [[root]]
-    while pending:
-        pending += _label_children(pending.pop())
+    ran = ops.select("op", "input_shapes", name=of_name, counts=forward)
+    ran = distinct.rows_of(ran).filter("counts").drop_nulls("op")
+    tree = NameTree(names)
+    labels, shown = _labels(tree, _repeated(tree, ran))
     # A row that stands for one module keeps that module's name.
-    members = Counter(node.label for node in nodes.values())
-    return modules.replace({n: node.label for n, node in nodes.items() if members[node.label] > 1})
+    examples, places = distinct.numbered_keys(labels[tree.of_name])
+    is_shared = np.bincount(places) > 1
+    texts = tree.spelled(examples[is_shared], shown)
+    rows = np.flatnonzero(is_shared[places])
+    names.scatter(rows, texts.gather(np.cumsum(is_shared)[places[rows]] - 1))
+    return names.gather(of_name)
 
 
-def _label_children(parents: list[_Module]) -> Iterable[list[_Module]]:
-    children = [child for parent in parents for child in parent.children.values()]
-    having_part = Counter(child.part for child in children)
-    having_pattern = Counter(
-        pattern for parent in parents for pattern in {c.pattern for c in parent.children.values()}
-    )
-    labelled = defaultdict(list)
-    for parent in parents:
-        repeated = _repeated(list(parent.children.values()))
-        for child in parent.children.values():
-            # PyTorch's profiler numbers each class through the whole model, so one place in a
-            # block is `Linear_4` in the first and `Linear_10` in the second.
-            is_renumbered = having_part[child.part] == 1 and having_pattern[child.pattern] > 1
-            part = child.pattern if is_renumbered or child in repeated else child.part
-            child.label = parent.label + part
-            labelled[part].append(child)
-    return labelled.values()
+def _labels(tree: NameTree, is_repeated: Flags) -> tuple[Ints, Ints]:
+    """For each node, a number that those with one label share, and the word that ends its label."""
+    labels, shown = np.zeros(tree.size, np.int64), tree.part.copy()
+    word_count = len(tree.words)
+    for level in tree.levels[1:]:
+        parent, part, pattern = tree.parent[level], tree.part[level], tree.pattern[level]
+        outer = labels[parent] * word_count
+        firsts, _ = distinct.numbered_keys(parent * word_count + pattern)
+        # PyTorch's profiler numbers each class through the whole model, so one place in a block
+        # is `Linear_4` in the first and `Linear_10` in the second.
+        is_renumbered = (_alike(outer + part) == 1) & (_alike(outer + pattern, firsts) > 1)
+        shown[level] = np.where(is_renumbered | is_repeated[level], pattern, part)
+        labels[level] = distinct.numbered_keys(outer + shown[level])[1].astype(int) + level.start
+    return labels, shown
 
 
-def _repeated(siblings: list[_Module]) -> set[_Module]:
-    """Those that are one layer several times, and not unlike layers in a sequence."""
-    alike = defaultdict(list)
-    for module in siblings:
-        if not module.children:
-            likeness = frozenset(module.ops | module.shapes)
-        elif module.part != starred(module.part) and not module.part.isdigit():
-            # The members of a list, though the first or the last often does a little more.
-            likeness = frozenset()
-        else:
-            likeness = frozenset(module.ops)
-        alike[module.pattern, bool(module.children), likeness].append(module)
-    return {
-        module
-        for (_, is_block, _), same in alike.items()
-        if len(same) >= (MIN_BLOCKS if is_block else MIN_SINGLE_LAYERS)
-        for module in same
-    }
+def _alike(keys: Ints, among: distinct.Rows | slice = slice(None)) -> Ints:
+    """For each key, how many of those `among` are the same."""
+    firsts, places = distinct.numbered_keys(keys)
+    return np.bincount(places[among], minlength=len(firsts))[places]
+
+
+def _repeated(tree: NameTree, ran: pl.DataFrame) -> Flags:
+    """Which nodes are one layer several times, and not unlike layers in a sequence.
+
+    `ran` has the forward pass: each `op` and its `input_shapes`, with the place of its `name`.
+    """
+
+    def as_sets(nodes: Ints, texts: pl.Series) -> Ints:
+        """For each node, a number that stands for the set of its texts."""
+        pairs = distinct.rows_of(pl.DataFrame({"node": nodes, "text": texts})).drop_nulls()
+        sums = np.zeros(tree.size, np.int64)
+        np.add.at(sums, pairs["node"].to_numpy(), pairs["text"].hash().to_numpy().view(np.int64))
+        return sums
+
+    names = ran["name"].to_numpy()
+    rows, around = tree.paths(names)
+    ops = as_sets(around, ran["op"].hash().gather(rows))
+    shapes = as_sets(tree.of_name[names], ran["input_shapes"])
+    is_block = np.bincount(tree.parent[1:], minlength=tree.size) > 0
+    # The members of a list count as alike, though the first or the last often does a little more.
+    is_member = tree.words.str.contains(r"[./_]\d+$").to_numpy()[tree.part]
+    likeness = np.where(is_block, ops * ~is_member, ops + shapes)
+    traits = pl.DataFrame([tree.parent, tree.pattern, is_block.astype(int), likeness], orient="col")
+    return _alike(distinct.codes(traits)) >= np.where(is_block, MIN_BLOCKS, MIN_SINGLE_LAYERS)
 
 
 def stem(name: pl.Expr) -> pl.Expr:

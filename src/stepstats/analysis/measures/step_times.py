@@ -9,11 +9,11 @@ from typing import TypedDict, cast
 
 import polars as pl
 
-from stepstats.trace import intervals, units
+from stepstats.trace import distinct, intervals, units
 from stepstats.trace.intervals import length_ns
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import STEP_KEY, end_ns, is_device_work, step_kind
-from stepstats.trace.steps import follows_previous, with_work_end
+from stepstats.trace.schema import STEP_KEY, Int, end_ns, is_device_work, step_kind
+from stepstats.trace.steps import enclosing, follows_previous, with_work_end
 
 # A step's first kernel was queued behind earlier work if it waited at least this long after its
 # launch, and for at least this share of the time since the step began.
@@ -35,7 +35,7 @@ class StepKind(TypedDict):
 def op_spans(ops: pl.DataFrame) -> pl.DataFrame:
     """Per rank and step, the first op's start and the last op's end."""
     ops = ops.select(*STEP_KEY, "kind", "start_ns", end_ns).filter(pl.col("kind") != "wait")
-    return _enclosing(ops).drop_nulls("step")
+    return enclosing(ops).drop_nulls("step")
 
 
 class StepTimes:
@@ -55,7 +55,7 @@ class StepTimes:
     @cached_property
     def bounds(self) -> pl.DataFrame:
         """What encloses a step's markers and its ops, since kernels can run past the markers."""
-        return _enclosing(self._marked_and_ran)
+        return enclosing(self._marked_and_ran)
 
     @cached_property
     def queued(self) -> pl.DataFrame:
@@ -67,9 +67,10 @@ class StepTimes:
         from before the trace ended, where the trace has some.
         """
         ops = self._trace.ops
-        did_work = ops.group_by(STEP_KEY).agg(
-            did_work=((pl.col("kind") == "op") | is_device_work).any()
+        works = ops.select(
+            *STEP_KEY, did_work=((pl.col("kind") == "op") | is_device_work).cast(Int)
         )
+        did_work = distinct.extremes(works, STEP_KEY).cast({"did_work": pl.Boolean})
         steps = (
             with_work_end(self._trace)
             .select(*STEP_KEY, "previous_end_ns", "work_end_ns")
@@ -227,10 +228,6 @@ class StepTimes:
         return pl.concat([self._trace.steps.select(_SPAN), self.ran]).drop_nulls()
 
 
-def _enclosing(spans: pl.DataFrame) -> pl.DataFrame:
-    return spans.group_by(STEP_KEY).agg(_start.min(), _end.max()).sort(STEP_KEY)
-
-
 def _period(behind_ns: pl.Expr) -> list[pl.Expr]:
     """A new start and end: from `behind_ns` to the end of the work, where the former is known."""
     last_ns = pl.max_horizontal("work_end_ns", behind_ns)
@@ -270,6 +267,8 @@ def _earlier_end_ns(ops: pl.DataFrame, steps: pl.DataFrame) -> pl.Series:
 def _first_launched(ops: pl.DataFrame) -> pl.DataFrame:
     """Of each step's first device work with a launch, `first_ns`, and `queued_ns` before that."""
     queued_ns = _start - end_ns.gather("parent")
+    if not ops.select(is_device_work.any()).item():
+        ops = ops.clear()
     work = ops.select(*STEP_KEY, "kind", first_ns=_start, queued_ns=queued_ns)
     first = pl.col("first_ns", "queued_ns").get(pl.col("first_ns").arg_min())
     return work.filter(is_device_work).drop_nulls("queued_ns").group_by(STEP_KEY).agg(first)

@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterable
 from math import prod
 
+import numpy as np
 import polars as pl
 
 from stepstats.messages import GraphDef
-from stepstats.trace import dtypes
+from stepstats.trace import dtypes, intervals
 
 Shape = list[int]
 
@@ -92,10 +93,13 @@ def with_flops(
     counted = counted.join(distinct.with_columns(flops), on=key, nulls_equal=True)
     counted = counted.drop_nulls("flops").with_columns(moved_bytes=moved)
 
+    known = [name for name in ops.columns if ops.select(pl.col(name).count()).item()]
+
     def filled(found: pl.DataFrame, name: str) -> pl.Series:
-        column = pl.Series(name, [None], found.schema[name]).new_from_index(0, len(ops))
-        column = column.scatter(found["id"], found[name])
-        return column.fill_null(ops[name]) if name in ops.columns else column
+        rows = np.full(len(ops), -1)
+        rows[found["id"].to_numpy()] = np.arange(len(found))
+        column = found[name].gather(intervals.as_links(rows))
+        return column.fill_null(ops[name]) if name in known else column
 
     return ops.with_columns(
         filled(rows, "input_shapes"), filled(counted, "flops"), filled(counted, "moved_bytes")

@@ -1,17 +1,25 @@
 """The little of protobuf's wire format that its library does not offer."""
 
 import mmap
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
 
-@contextmanager
-def mapped(path: Path) -> Iterator[bytes]:
-    """A file for `spans`, of which only the parts that are looked at come from the disk."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
-        yield cast(bytes, view)
+
+def mapped(path: Path) -> bytes:
+    """A file for `spans`, of which only the parts that are looked at come from the disk.
+
+    It is closed when the last reference to it goes.
+    """
+    with path.open("rb") as file:
+        try:
+            return cast(bytes, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except OSError:  # Some network file systems cannot map.
+            return file.read()
 
 
 def varint(value: int) -> bytes:
@@ -72,6 +80,42 @@ def spans(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int]]:
             yield tag, first, start
     except IndexError:
         raise ValueError("it is cut short or corrupt, and does not parse") from None
+
+
+def pieces(
+    data: bytes, start: int, end: int, size_bytes: int, opening: re.Pattern[bytes]
+) -> Iterator[bytes]:
+    """The message at `data[start:end]`, cut between its fields so that each piece is one too.
+
+    To walk a million fields in Python takes half as long as to decode them. So a cut is tried where
+    `opening` matches, and stands if the piece parses, which it cannot if it ends within a field.
+    """
+    least_bytes = size_bytes
+    while start < end:
+        found = opening.search(data, start + least_bytes, end)
+        cut = found.start() if found else end
+        piece = data[start:cut]
+        if found and not _parses(piece):
+            least_bytes = (cut - start) * 9 // 8 + 1
+            continue
+        yield piece
+        _let_go(data, start, cut)
+        start, least_bytes = cut, size_bytes
+
+
+def _parses(message: bytes) -> bool:
+    try:
+        Empty.FromString(message)
+    except DecodeError:
+        return False
+    return True
+
+
+def _let_go(data: object, start: int, end: int) -> None:
+    """What has been read of a mapped file counts as our memory until then."""
+    if isinstance(data, mmap.mmap) and hasattr(data, "madvise"):
+        start -= start % mmap.PAGESIZE
+        data.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def _header(data: bytes, offset: int) -> tuple[int, int, int]:

@@ -4,40 +4,38 @@ import numpy as np
 import polars as pl
 
 from stepstats.dialects.tensorflow.ops import output_category
-from stepstats.formats.codecs import columns
-from stepstats.trace import distinct, lifetimes
+from stepstats.formats.runmetadata.edges import Edges
+from stepstats.trace import distinct, intervals, lifetimes
 from stepstats.trace.buffers import Buffers
-from stepstats.trace.intervals import as_links
+from stepstats.trace.intervals import Ints, as_links
 from stepstats.trace.schema import conform, end_ns
 
 
 def to_tables(
-    ops: pl.DataFrame, edges: pl.DataFrame, memory: pl.DataFrame, outputs: pl.DataFrame
+    ops: pl.DataFrame,
+    edges: Edges,
+    memory: pl.DataFrame,
+    changes: pl.DataFrame,
+    outputs: pl.DataFrame,
 ) -> dict[str, pl.DataFrame]:
-    """`memory` and `outputs` are as in `Records`, with `op_id` in the place of `record`."""
-    memory, outputs = _with_devices(ops, memory, outputs)
-    memory = memory.with_columns(pl.col("allocator", "device").cast(pl.String))
+    """The last three are as in `Records`, with `op_id` in the place of `record`."""
+    memory, changes, outputs = _with_devices(ops, memory, changes, outputs)
     # An allocator that does not count writes a zero.
-    in_use = memory.filter(pl.col("in_use_bytes") > 0).select(
-        pl.col("allocator", "device").cast(pl.Categorical),
-        "in_use_bytes",
-        time_ns=pl.lit(ops.select(end_ns).to_series()).gather("op_id"),
-    )
-    records = columns.flatten(memory.drop("in_use_bytes"), "allocation_records")
-    if len(records):
-        allocations, allocators = _with_baselines(_paired(records), memory, ops)
+    in_use = memory.filter(pl.col("in_use_bytes") > 0)
+    in_use = in_use.with_columns(time_ns=ops.select(end_ns).to_series().gather(in_use["op_id"]))
+    if len(changes):
+        allocations, allocators = _with_baselines(_paired(changes), in_use)
         tensors = _linked(outputs, allocations, ops)
     else:
-        tensors = _grouped_by_address(outputs, edges, ops)
-        allocations = lifetimes.infer(ops, tensors, edges)
+        every_edge = edges.into()
+        tensors = _grouped_by_address(outputs, every_edge, ops)
+        allocations = lifetimes.infer(ops, tensors, every_edge)
         allocators = allocations.select("allocator", "device").unique().with_columns(inferred=True)
-    edges = edges.with_columns(allocation=_read_by(edges, tensors))
-    allocations = _categorised(conform("allocations", allocations), ops, edges)
+    updates = read_by(edges.into(ops["phase"] == "optimizer"), tensors)
     return {
-        "allocations": allocations,
+        "allocations": _categorised(conform("allocations", allocations), ops, updates),
         "allocators": allocators,
-        "tensors": tensors,
-        "edges": edges,
+        "tensors": tensors.select("op_id", "slot", "dtype", "shape", "bytes", "allocation"),
         "counters": in_use,
     }
 
@@ -66,12 +64,14 @@ def _with_devices(ops: pl.DataFrame, *tables: pl.DataFrame) -> list[pl.DataFrame
     ]
 
 
-def _read_by(edges: pl.DataFrame, tensors: pl.DataFrame) -> pl.Series:
+def read_by(edges: pl.DataFrame, tensors: pl.DataFrame) -> pl.Series:
     """The buffer behind each edge's tensor."""
 
     def port(op: str) -> pl.Expr:
         return (pl.col(op).cast(pl.Int64) * 2**31 + pl.col("slot")).alias("port")
 
+    if edges.is_empty():
+        return edges["allocation"]
     known = tensors.select(port("op_id"), "allocation").drop_nulls().sort("port")
     # Edges come in nearly the order of their tensors, which makes a search quicker than a join.
     wanted = edges.select(port("producer").fill_null(-1)).to_series().to_numpy()
@@ -80,47 +80,54 @@ def _read_by(edges: pl.DataFrame, tensors: pl.DataFrame) -> pl.Series:
     return known["allocation"].gather(as_links(np.where(ports[places] == wanted, places, -1)))
 
 
-def _with_turns(rows: pl.DataFrame, *key: str) -> pl.DataFrame:
-    """Number the rows of each group from 0, in their order. Most groups have just one."""
-    rows = rows.sort(*key, maintain_order=True)
-    place = pl.int_range(pl.len())
-    opens = pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in key)
-    return rows.with_columns(turn=place - (place * opens).cum_max())
+def _matched(one: pl.DataFrame, other: pl.DataFrame) -> Ints:
+    """For each of `one`, the row of `other` that equals it, or -1. Equal rows pair in turn."""
+    kinds = distinct.numbered(pl.concat([one, other]))[1].to_numpy().astype(np.int64)
+    own, others = kinds[: len(one)], kinds[len(one) :]
+    counts = np.bincount(others, minlength=len(kinds))
+    turns = intervals.turns(pl.int_range(len(own), eager=True), own)
+    rows = np.append(np.argsort(others, kind="stable"), -1)
+    return rows[np.where(turns < counts[own], (np.cumsum(counts) - counts)[own] + turns, -1)]
 
 
-def _paired(records: pl.DataFrame) -> pl.DataFrame:
+def _paired(changes: pl.DataFrame) -> pl.DataFrame:
     """A free sits with the execution that allocated, and names only a size: pair them in turn."""
-    signed = pl.col("alloc_bytes")
-    key = ["op_id", "allocator", "device", "bytes", "turn"]
-    records = records.filter(signed != 0).with_columns(
-        order=pl.col("alloc_micros").rank("ordinal") - 1,
-        bytes=signed.abs(),
+    changes = changes.filter(pl.col("alloc_bytes") != 0)
+    changes = changes[np.argsort(changes["alloc_micros"].to_numpy(), kind="stable")].with_columns(
+        order=pl.int_range(pl.len()),
+        bytes=pl.col("alloc_bytes").abs(),
         time_ns=pl.col("alloc_micros") * 1000,
     )
-    records = _with_turns(records.sort("order"), "op_id", "alloc_bytes", "allocator")
-    made = records.filter(signed > 0).select(*key, alloc_ns="time_ns", alloc_order="order")
-    freed = records.filter(signed < 0).select(*key, free_ns="time_ns", free_order="order")
-    buffers = made.join(freed, on=key, how="full", coalesce=True).sort("alloc_order", "free_order")
-    return conform(
-        "allocations", buffers.with_columns(op_id=pl.when(~lifetimes.held_before).then("op_id"))
+    key = ["op_id", "allocator", "device", "bytes"]
+    is_made = changes["alloc_bytes"] > 0
+    made = changes.select(*key, alloc_ns="time_ns", alloc_order="order").filter(is_made)
+    freed = changes.select(*key, free_ns="time_ns", free_order="order").filter(~is_made)
+    frees = _matched(made[key], freed[key])
+    is_older = np.ones(len(freed), bool)
+    is_older[frees[frees >= 0]] = False
+    parts = [
+        freed.filter(is_older).drop("op_id"),
+        made.hstack(freed.select(pl.exclude(key).gather(as_links(frees)))),
+    ]
+    return pl.concat([conform("allocations", part) for part in parts], rechunk=True).with_columns(
+        id=pl.int_range(pl.len())
     )
 
 
 def _with_baselines(
-    allocations: pl.DataFrame, memory: pl.DataFrame, ops: pl.DataFrame
+    allocations: pl.DataFrame, in_use: pl.DataFrame
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Estimate what was held before the step: the allocator's own count, less the records."""
     key = ["allocator", "device"]
     # oneDNN's allocator counts only its large buffers.
-    samples = memory.filter(pl.col("in_use_bytes") > 0, pl.col("allocator") != "mklcpu")
+    samples = in_use.filter(pl.col("allocator") != "mklcpu").cast(dict.fromkeys(key, pl.String))
     if samples.is_empty():
         return allocations, conform("allocators")
     growth = pl.col("delta_bytes").cum_sum().over(key)
     running = Buffers.of(allocations).events().select(*key, "time_ns", growth_bytes=growth)
     estimate = pl.col("in_use_bytes") - pl.col("growth_bytes").fill_null(0)
     estimates = (
-        samples.with_columns(time_ns=ops.select(end_ns).to_series().gather(samples["op_id"]))
-        .sort("time_ns")
+        samples.sort("time_ns")
         .join_asof(running, on="time_ns", by=key, check_sortedness=False)
         .group_by(key)
         .agg(baseline_bytes=estimate.quantile(0.5, "lower").cast(pl.Int64))
@@ -141,30 +148,33 @@ def _with_baselines(
 
 def _linked(outputs: pl.DataFrame, allocations: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
     """Find each output's buffer: one that its op allocated, or one forwarded at its address."""
-    key = ["op_id", "allocated_bytes", "allocator"]
     # Of an op's buffers, the outputs are those that last longest. Allocators round sizes up.
     own = allocations.select(
-        "op_id", "allocator", "free_order", allocated_bytes="bytes", allocation="id"
+        "id", "op_id", "bytes", "free_order", pl.col("allocator").cast(pl.Categorical)
+    ).drop_nulls("op_id")
+    own = own[np.argsort(-own["free_order"].fill_null(2**62).to_numpy(), kind="stable")]
+    allocates = np.zeros(len(ops), bool)
+    allocates[own["op_id"].to_numpy()] = True
+    makers = np.flatnonzero(allocates[outputs["op_id"].to_numpy()])
+    sizes = outputs.select(
+        "op_id", pl.col("allocator").cast(pl.Categorical), bytes="allocated_bytes"
     )
-    own = _with_turns(own.sort("free_order", descending=True, nulls_last=False), *key)
-    makers = outputs.select(
-        *key[:2], pl.col("allocator").cast(pl.String), row=pl.int_range(pl.len())
-    ).filter(outputs["op_id"].is_in(own["op_id"].implode()))
-    made = _with_turns(makers, *key).join(own, on=[*key, "turn"]).sort("row")
-    places = outputs.select(
-        "device",
-        "address",
-        row=pl.int_range(pl.len()),
-        start_ns=ops["start_ns"].gather(outputs["op_id"]),
-        allocation=allocations["id"].clear(len(outputs)).scatter(made["row"], made["allocation"]),
-    ).sort("start_ns", maintain_order=True)
-    earlier = pl.col("allocation").forward_fill().over("device", "address")
-    found = places.select(pl.when(pl.col("address") != 0).then(earlier).otherwise("allocation"))[
-        :, 0
-    ]
+    found = np.full(len(outputs), -1)
+    found[makers] = np.append(own["id"].to_numpy(), -1)[_matched(sizes[makers], own[sizes.columns])]
+
+    start_ns = ops["start_ns"].gather(outputs["op_id"]).to_numpy()
+    order = np.argsort(start_ns, kind="stable")
+    order = order[outputs["address"].to_numpy()[order] != 0]
+    addresses = distinct.codes(outputs["device", "address"])[order]
+    by_address = intervals.grouped(addresses)
+    order, addresses = order[by_address], addresses[by_address]
+    # Each takes the buffer of the last output at its address that has one, or is the first there.
+    is_source = (found[order] >= 0) | (np.diff(addresses, prepend=-1) != 0)
+    found[order] = found[order[np.maximum.accumulate(np.arange(len(order)) * is_source)]]
+    links = as_links(found)
     # Addresses are reused, and a buffer that was already freed is not this output's.
-    freed = (places["start_ns"] >= allocations["free_ns"].gather(found) + 1000).fill_null(False)
-    return outputs.with_columns(allocation=found.set(freed, None)[places["row"].arg_sort()])
+    freed = (pl.Series(start_ns) >= allocations["free_ns"].gather(links) + 1000).fill_null(False)
+    return outputs.with_columns(allocation=links.set(freed, None))
 
 
 def _grouped_by_address(
@@ -188,8 +198,8 @@ def _grouped_by_address(
     )
 
 
-def _categorised(allocations: pl.DataFrame, ops: pl.DataFrame, edges: pl.DataFrame) -> pl.DataFrame:
-    updates = edges.filter(ops["phase"].gather(edges["consumer"]) == "optimizer")["allocation"]
+def _categorised(allocations: pl.DataFrame, ops: pl.DataFrame, updates: pl.Series) -> pl.DataFrame:
+    """`updates` has the buffers that the optimizer reads."""
     maker = ops.select(pl.col("op", "phase").gather(allocations["op_id"]))
     named = output_category(pl.lit(maker["op"]))
     category = pl.when(pl.col("id").is_in(updates.implode()) & (maker["phase"] == "backward")).then(

@@ -12,8 +12,7 @@ from stepstats.messages._schema.details_pb2 import Details
 def claim(source: Source) -> Claim | None:
     if source.gzipped or not is_one_binary_message(source.head):
         return None
-    with wire.mapped(source.path) as content:
-        header = header_of(content)
+    header = header_of(wire.mapped(source.path))
     if not header.steps or not 0 < header.format_version <= FORMAT_VERSION:
         return None
     steps = [

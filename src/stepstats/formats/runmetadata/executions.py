@@ -1,6 +1,6 @@
-"""TensorFlow's execution records as ops and edges, with each piece of work counted once."""
+"""TensorFlow's execution records as ops, with each piece of work counted once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -9,13 +9,12 @@ from stepstats.dialects.tensorflow import lanes, scopes
 from stepstats.dialects.tensorflow import ops as meanings
 from stepstats.formats import clock
 from stepstats.formats.runmetadata import labels
-from stepstats.messages import GraphDef
 from stepstats.trace import distinct, intervals, units
-from stepstats.trace.schema import conform, end_ns, is_device_work
+from stepstats.trace.schema import conform, is_device_work
 
 
 def to_ops(executions: pl.DataFrame, devices: Sequence[str], warnings: list[str]) -> pl.DataFrame:
-    """The ops table, with each op's `record`, `task` and `arity` as further columns.
+    """The ops table, with each op's `record`, `task` and `inputs` as further columns.
 
     `executions` is as in `Records`.
     """
@@ -41,67 +40,22 @@ def to_ops(executions: pl.DataFrame, devices: Sequence[str], warnings: list[str]
         rows = rows.with_columns(distinct.each(rows, lane=lane))
     if (transfers := rows["op"] == meanings.TRANSFER).any():
         rows = rows.with_columns(rows["kind"].set(transfers, "transfer"))
-    parts = [conform("ops", scopes.with_scopes(rows)), rows.select("record", "task", "arity")]
+    parts = [conform("ops", scopes.with_scopes(rows)), rows.select("record", "task", "inputs")]
     ops = pl.concat(parts, how="horizontal")
     return ops.with_columns(parent=_parents(ops))
 
 
 def with_op_ids(rows: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
     """Replace `record` by `op_id`, leaving out the rows of records that did not become ops."""
-    rows = rows.with_columns(pl.col("record").cast(pl.UInt32))
     count = 1 + max(table.select(pl.col("record").max()).item() or 0 for table in (rows, ops))
+    if count == len(ops):
+        return rows.rename({"record": "op_id"}).cast({"op_id": pl.Int64})
     op_of_record = ops["id"].clear(count).scatter(ops["record"], ops["id"])
     return (
         rows.with_columns(op_id=op_of_record.gather(rows["record"]))
         .drop("record")
         .drop_nulls("op_id")
     )
-
-
-def to_edges(ops: pl.DataFrame, inputs: pl.DataFrame, graphs: Iterable[GraphDef]) -> pl.DataFrame:
-    """Join each of `inputs` (as in `Records`) to the execution that made it."""
-    nodes = ops.select("id", key=labels.key(pl.col("node")), time_ns=end_ns)
-    uses = with_op_ids(inputs, ops)
-    senders, controls = _unlabelled(graphs)
-    if len(controls):
-        constants = nodes.select(op_id="id", owner="key")
-        constants = constants.filter(~pl.col("op_id").is_in(uses["op_id"].implode()))
-        unlisted = constants.join(controls, on="owner", maintain_order="left_right")
-        uses = pl.concat([uses, unlisted.select(uses.columns)])
-    if len(senders):
-        uses = uses.join(
-            senders, left_on="key", right_on="owner", how="left", maintain_order="left"
-        )
-        uses = uses.with_columns(
-            key=pl.coalesce("key_right", "key"),
-            slot=pl.when(~pl.col("control")).then(pl.coalesce("slot_right", "slot")),
-        )
-    producer = _latest(uses["key"], uses["op_id"], ops, nodes.filter(ops["kind"] == "op"))
-    edges = uses.select("slot", "control", producer=producer, consumer="op_id")
-    return conform("edges", edges.filter(pl.col("producer") != pl.col("consumer")))
-
-
-def _unlabelled(graphs: Iterable[GraphDef]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """What only graphs tell: the tensor at the other end of each Recv, since neither end has a
-    record, and the control inputs of each constant, which its label leaves out.
-
-    Each is a table of inputs, with the key of the Recv or the constant as `owner`.
-    """
-    sent, received, controls = {}, {}, set[tuple[str, str]]()
-    for node in (node for graph in graphs for node in graph.node):
-        if node.op in meanings.SENDS and node.input:
-            sent[node.attr["tensor_name"].s] = node.input[0]
-        elif node.op in meanings.RECEIVES:
-            received[node.name] = node.attr["tensor_name"].s
-        elif node.op == "Const":
-            controls.update((node.name, name) for name in node.input)
-
-    def table(pairs: list[tuple[str, str]]) -> pl.DataFrame:
-        rows = pl.DataFrame(pairs, {"owner": pl.String, "input": pl.String}, orient="row")
-        return labels.parsed(rows.with_columns(owner=labels.key(pl.col("owner"))))
-
-    senders = [(name, sent[tensor]) for name, tensor in received.items() if tensor in sent]
-    return table(senders), table(sorted(controls))
 
 
 def _counted_once(rows: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
@@ -159,32 +113,33 @@ def _parents(ops: pl.DataFrame) -> pl.Series:
     if len(kernels):
         node_key = labels.key(pl.col("node"))
         launches = host.select("id", key=node_key, time_ns="start_ns")
-        launch = _latest(kernels.select(node_key).to_series(), kernels["id"], ops, launches)
+        launch = latest(launches, kernels.select(node_key).to_series(), kernels["start_ns"])
         parent.scatter(kernels["id"], launch)
     return parent
 
 
-def _latest(keys: pl.Series, users: pl.Series, ops: pl.DataFrame, runs: pl.DataFrame) -> pl.Series:
-    """For each key, the `id` of the last of its `runs` with a `time_ns` before its user starts."""
+def latest(runs: pl.DataFrame, keys: pl.Series, times: pl.Series) -> pl.Series:
+    """For each key, the `id` of the last of its `runs` whose `time_ns` is not after its time."""
+    if len(keys) < len(runs):
+        runs = runs.filter(pl.col("key").is_in(keys.implode()))
+    if runs.is_empty():
+        return runs["id"].clear(len(keys))
+    nodes = distinct.codes(pl.concat([runs["key"], keys]).to_frame())
+    own, wanted = nodes[: len(runs)], nodes[len(runs) :]
+    counts = np.bincount(own, minlength=nodes.max() + 1)
     # A node that ran once needs no matching by time, so clocks that disagree do no harm.
-    repeats = runs["key"].is_duplicated()
-    once = runs.select("key", "id").filter(~repeats)
-    found = keys.to_frame("key").join(once, on="key", how="left", maintain_order="left")["id"]
-    if not repeats.any():
-        return found
-    rows = found.is_null().arg_true()
-    wanted = keys[rows].to_numpy()
-    # A run's node and its place in time make one number, so that one search finds the latest.
-    runs = intervals.by_start(runs.filter(repeats).rename({"time_ns": "start_ns"}))
-    nodes = runs["key"].unique().sort().to_numpy()
-    ranked = np.searchsorted(nodes, runs["key"].to_numpy()) * len(runs) + np.arange(len(runs))
-    ranked.sort()
-    node = np.searchsorted(nodes, wanted).clip(max=len(nodes) - 1)
-    times = ops["start_ns"][users[rows]].to_numpy()
-    so_far = np.searchsorted(runs["start_ns"].to_numpy(), times, side="right")
-    place = np.searchsorted(ranked, node * len(runs) + so_far) - 1
-    latest = ranked[place] - node * len(runs)
-    is_found = (place >= 0) & (latest >= 0) & (nodes[node] == wanted)
-    return found.scatter(
-        rows, runs["id"].gather(intervals.as_links(np.where(is_found, latest, -1)))
-    )
+    any_run = np.full(len(counts), -1)
+    any_run[own] = np.arange(len(own))
+    found = any_run[wanted]
+    if len(rows := np.flatnonzero(counts[wanted] > 1)):
+        # A run's node and its place in time make one number, so that one search finds the latest.
+        run_ns = runs["time_ns"].to_numpy()
+        order = np.argsort(run_ns, kind="stable")
+        ranked = np.sort(own[order] * len(own) + np.arange(len(own)))
+        so_far = np.searchsorted(run_ns[order], times.to_numpy()[rows], side="right")
+        lowest = wanted[rows] * len(own)
+        place = np.searchsorted(ranked, lowest + so_far) - 1
+        turn = ranked[place] - lowest
+        is_found = (place >= 0) & (turn >= 0)
+        found[rows] = np.where(is_found, order[turn * is_found], -1)
+    return runs["id"].gather(intervals.as_links(found))

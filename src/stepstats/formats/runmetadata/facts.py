@@ -1,35 +1,50 @@
-"""The `devices`, `inputs` and `counters` that TensorFlow's own records give."""
+"""What else TensorFlow's own records give: FLOPs, `edges`, `inputs`, `devices` and `counters`."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 
 import polars as pl
 
-from stepstats.dialects.tensorflow import lanes
+from stepstats.dialects.tensorflow import flops, lanes
 from stepstats.formats import counters
+from stepstats.formats.runmetadata import labels
+from stepstats.formats.runmetadata.buffers import read_by
+from stepstats.formats.runmetadata.edges import Edges
+from stepstats.messages import GraphDef
 from stepstats.trace.schema import Int, Text
 from stepstats.trace.tables import Table
 
 
 def with_facts(
-    tables: dict[str, pl.DataFrame], ops: pl.DataFrame, devices: Sequence[str]
+    tables: dict[str, pl.DataFrame], ops: pl.DataFrame, edges: Edges, devices: Sequence[str]
 ) -> dict[str, Table]:
     """`tables` from `buffers.to_tables`, with more. All that no summary needs is built later."""
-    edges = tables["edges"]
-    tensors = tables["tensors"].select("op_id", "slot", "dtype", "shape", "bytes", "allocation")
+    tensors, every_edge = tables["tensors"], cache(edges.into)
     return {
         **tables,
         "tensors": lambda: tensors,
-        "inputs": partial(_inputs, edges, tensors, ops["arity"]),
+        "edges": lambda: every_edge().with_columns(allocation=read_by(every_edge(), tensors)),
+        "inputs": partial(_inputs, every_edge, tensors, ops["inputs"]),
         "devices": partial(_devices, devices),
         "counters": partial(_counters, tables["counters"]),
     }
 
 
-def _inputs(edges: pl.DataFrame, tensors: pl.DataFrame, arity: pl.Series) -> pl.DataFrame:
+def with_flops(
+    ops: pl.DataFrame, edges: Edges, tensors: pl.DataFrame, graphs: Iterable[GraphDef]
+) -> pl.DataFrame:
+    """The labels give every op's inputs, but only those with a formula are worth their shapes."""
+    counts = flops.has_formula(ops)
+    arity = labels.arity(ops.select(pl.when(counts).then("inputs")).to_series())
+    return flops.with_flops(ops.with_columns(arity), edges.into(counts), tensors, graphs)
+
+
+def _inputs(
+    edges: Callable[[], pl.DataFrame], tensors: pl.DataFrame, listed: pl.Series
+) -> pl.DataFrame:
     """An input with no record has no edge. Positions are then unknown, so the op gets no rows."""
-    data = edges.filter(~pl.col("control")).select("producer", "slot", op_id="consumer")
-    data = data.filter(pl.len().over("op_id") == pl.lit(arity).gather("op_id"))
+    data = edges().filter(~pl.col("control")).select("producer", "slot", op_id="consumer")
+    data = data.filter(pl.len().over("op_id") == pl.lit(labels.arity(listed)).gather("op_id"))
     made = tensors.select(pl.col("op_id").alias("producer"), "slot", "dtype", "shape")
     return (
         data.with_columns(position=pl.int_range(pl.len()).over("op_id"))

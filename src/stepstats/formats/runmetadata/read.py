@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import polars as pl
 
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.dialects.tensorflow import flops as tensorflow_flops
 from stepstats.formats.codecs import wire
 from stepstats.formats.runmetadata import (
     buffers,
@@ -16,6 +15,7 @@ from stepstats.formats.runmetadata import (
     facts,
     records,
 )
+from stepstats.formats.runmetadata.edges import Edges
 from stepstats.formats.source import Source
 from stepstats.messages import GraphDef, RunMetadata
 from stepstats.messages._schema.details_pb2 import Details
@@ -31,6 +31,8 @@ claim = claims.claim
 
 
 def read(source: Source) -> Trace:
+    if not source.gzipped and encodings.is_one_binary_message(source.head):
+        return from_payload(wire.mapped(source.path))
     warnings: list[str] = []
     return from_payloads(list(encodings.payloads(source, warnings)), warnings)
 
@@ -85,27 +87,20 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
     """The trace in one binary RunMetadata. Each large thing is let go as soon as it has served."""
     stored = _stored([payload])
     if stored.has_tables:
-        return _with_tables([payload], stored, warnings)
+        return _with_tables([payload[:]], stored, warnings)
     warnings = [*warnings, *stored.warnings]
-    devices, rows, inputs, memory, outputs = records.decode(payload)
+    devices, rows, *of_memory = records.decode(payload)
     graphs = _fields(payload, RunMetadata.PARTITION_GRAPHS_FIELD_NUMBER)
     del payload
 
     ops = executions.to_ops(rows, devices, warnings)
     del rows
-    edges = executions.to_edges(ops, inputs, _graphs_with(graphs, b"Send", b"Recv", b"^"))
-    del inputs
-    memory, outputs = (executions.with_op_ids(part, ops) for part in (memory, outputs))
-    tables = buffers.to_tables(ops, edges, memory, outputs)
-    del edges, memory, outputs
-    # The labels give every op's inputs, but only those with a formula are worth their shapes.
-    edges = tables["edges"].filter(
-        tensorflow_flops.has_formula(ops).gather(tables["edges"]["consumer"])
-    )
-    ops = tensorflow_flops.with_flops(
-        ops, edges, tables["tensors"], _graphs_with(graphs, b"Einsum")
-    )
-    described = facts.with_facts(tables, ops, devices) | stored.recorder_tables()
+    edges = Edges(ops, _graphs_with(graphs, b"Send", b"Recv", b"^"))
+    of_memory = [executions.with_op_ids(part, ops) for part in of_memory]
+    tables = buffers.to_tables(ops, edges, *of_memory)
+    del of_memory
+    ops = facts.with_flops(ops, edges, tables["tensors"], _graphs_with(graphs, b"Einsum"))
+    described = facts.with_facts(tables, ops, edges, devices) | stored.recorder_tables()
     trace = interpreted_trace(FORMAT, warnings, ops=ops, **described)
     trace = with_step_facts(trace, stored.step_facts)
     return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))

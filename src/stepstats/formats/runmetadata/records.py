@@ -1,5 +1,6 @@
 """The NodeExecStats of a RunMetadata, as flat columns."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,20 +15,24 @@ from stepstats.trace import distinct
 
 # Only a batch at a time is held with its labels and nested columns.
 BATCH_BYTES = 4 << 20
+# A field 2 that starts with a name in its field 1.
+_RECORD = re.compile(rb"\x12[\x80-\xff]{0,3}[\x01-\x7f]\n[\x80-\xff]?[\x01-\x7f][ -~]")
 _FIELD_1 = 1 << 3 | 2
 _THREAD = ["entry", "thread_id"]
+# A number for each dtype and encoded shape.
+_Types = dict[tuple[int | None, bytes | None], int]
 
 
 class Records(NamedTuple):
     """`record` is a position among all node_stats; `entry` is a position in `devices`."""
 
     devices: list[str]
-    # record, entry, node, op, arity, start_ns, duration_ns, thread_id, thread_name
+    # record, entry, node, op, inputs, start_ns, duration_ns, thread_id, thread_name
     executions: pl.DataFrame
-    # record, key, slot, control: see labels.py
-    inputs: pl.DataFrame
-    # record, allocator, in_use_bytes, allocation_records
+    # record, allocator, in_use_bytes
     memory: pl.DataFrame
+    # record, allocator, alloc_micros, alloc_bytes
+    changes: pl.DataFrame
     # record, slot, dtype, shape, bytes, allocated_bytes, allocator, address
     outputs: pl.DataFrame
 
@@ -36,25 +41,36 @@ def decode(payload: bytes) -> Records:
     """The records of a binary RunMetadata. Parsing it whole would take several times its size."""
     devices: list[str] = []
     thread_names: list[tuple[int, int, str]] = []
-    parts = [_flat(columns.decode(RecordFrame, []), 0, 0)]
+    types: _Types = {}
+    parts = []
     count = 0
     for entry, (start, end) in enumerate(_entries(payload)):
         devices.append("")
-        for chunk in _chunks(payload, start, end):
+        for chunk in wire.pieces(payload, start, end, BATCH_BYTES, _RECORD):
             fields = columns.decode(RecordsFrame, [chunk])
             devices[entry] = fields["device"].item() or devices[entry]
-            names = columns.flatten(fields.select("thread_names"), "thread_names")
-            thread_names += [(entry, thread, name) for thread, name in names.iter_rows()]
-            batch = columns.flatten(fields.select("node_stats"), "node_stats")
-            parts.append(_flat(batch, count, entry))
+            thread_names += [(entry, one["key"], one["value"]) for one in fields["thread_names"][0]]
+            batch = fields["node_stats"].item().struct.unnest()
+            parts.append(_flat(batch, count, entry, types))
             count += len(batch)
-    executions, *others = (pl.concat(table) for table in zip(*parts, strict=True))
+    tables = list(zip(*parts or [_flat(columns.decode(RecordFrame, []), 0, 0, types)], strict=True))
+    parts.clear()
+    executions, memory, changes, outputs = (
+        pl.concat(tables.pop(0), rechunk=True) for _ in range(len(tables))
+    )
+    outputs = outputs.drop("type").hstack(_described(types)[outputs["type"]])
+    return Records(devices, _with_thread_names(executions, thread_names), memory, changes, outputs)
+
+
+def _with_thread_names(executions: pl.DataFrame, names: list[tuple[int, int, str]]) -> pl.DataFrame:
+    if not names:
+        return executions.with_columns(thread_name=pl.lit(None, pl.String))
     schema = {"entry": pl.Int32(), "thread_id": pl.UInt32(), "thread_name": pl.String()}
-    names = pl.DataFrame(thread_names, schema, orient="row").unique(_THREAD, keep="last")
+    known = pl.DataFrame(names, schema, orient="row").unique(_THREAD, keep="last")
     threads = executions.select(_THREAD)
     firsts, places = distinct.numbered(threads)
-    named = threads[firsts].join(names, on=_THREAD, how="left", maintain_order="left")
-    return Records(devices, distinct.beside(executions, named.drop(_THREAD), places), *others)
+    named = threads[firsts].join(known, on=_THREAD, how="left", maintain_order="left")
+    return distinct.beside(executions, named.drop(_THREAD), places)
 
 
 def times(payloads: Sequence[bytes]) -> pl.DataFrame:
@@ -84,74 +100,61 @@ def _entries(payload: bytes) -> Iterator[tuple[int, int]]:
             yield from ((first, last) for tag, first, last in inner if tag == _FIELD_1)
 
 
-def _chunks(payload: bytes, start: int, end: int) -> Iterator[bytes]:
-    """A message cut between its fields, so that each piece is a message too."""
-    if end - start > BATCH_BYTES:
-        for _, _, after in wire.spans(payload, start, end):
-            if after - start > BATCH_BYTES:
-                yield payload[start:after]
-                start = after
-    yield payload[start:end]
-
-
-def _flat(batch: pl.DataFrame, first_record: int, entry: int) -> tuple[pl.DataFrame, ...]:
-    batch = batch.with_columns(
-        record=pl.int_range(first_record, first_record + len(batch), dtype=pl.UInt32)
-    )
+def _flat(
+    batch: pl.DataFrame, first_record: int, entry: int, types: _Types
+) -> tuple[pl.DataFrame, ...]:
+    batch = batch.with_row_index("record", first_record)
     executions = batch.select("record", *_times(), "thread_id", entry=pl.lit(entry, pl.Int32))
-    named, inputs = _labelled(batch.select("record", node="node_name", label="timeline_label"))
-    memory = columns.flatten(batch.select("record", "memory"), "memory").select(
+    memory = columns.flatten(batch["record", "memory"], "memory").select(
         "record",
         "allocation_records",
         allocator=pl.col("allocator_name").cast(pl.Categorical),
         in_use_bytes="allocator_bytes_in_use",
     )
-    tensor = pl.col("tensor_description").struct
-    buffer = tensor["allocation_description"].struct
-    outputs = columns.flatten(batch.select("record", "output"), "output").select(
+    changes = columns.flatten(memory.drop("in_use_bytes"), "allocation_records")
+    outputs = columns.flatten(batch["record", "output"], "output").unnest("tensor_description")
+    kinds = outputs["dtype", "shape"]
+    firsts, places = distinct.numbered(kinds)
+    numbers = [types.setdefault(one, len(types)) for one in kinds[firsts].rows()]
+    outputs = outputs.unnest("allocation_description").select(
         "record",
         "slot",
-        dtype=tensor["dtype"].replace_strict(dtypes.NAMES, default=None, return_dtype=pl.String),
-        shape=tensor["shape"],
-        bytes=buffer["requested_bytes"],
-        allocated_bytes=pl.max_horizontal(buffer["requested_bytes"], buffer["allocated_bytes"]),
-        allocator=buffer["allocator_name"].cast(pl.Categorical),
-        address=buffer["ptr"],
+        type=pl.Series(numbers, dtype=pl.UInt32).gather(places),
+        bytes="requested_bytes",
+        allocated_bytes=pl.max_horizontal("requested_bytes", "allocated_bytes"),
+        allocator=pl.col("allocator_name").cast(pl.Categorical),
+        address="ptr",
     )
     return (
-        _copied(executions).hstack(named),
-        inputs,
-        _copied(memory),
-        _with_shapes(_copied(outputs)),
+        _copied(executions).hstack(_labelled(batch)),
+        *map(_copied, (memory.drop("allocation_records"), changes, outputs)),
     )
 
 
 def _copied(rows: pl.DataFrame) -> pl.DataFrame:
-    """A column that is still in the decoder's buffers keeps them all in memory."""
-    return rows.reverse().reverse() if len(rows) > 1 else rows
+    """A column of numbers that is still in the decoder's buffers keeps them all in memory."""
+    return rows.head(1).vstack(rows.slice(1)).rechunk()
 
 
-def _labelled(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Each record's `node`, `op` and `arity`, and its inputs. A loop repeats its labels."""
-    firsts, places = distinct.numbered(rows.select("node", "label"))
-    # The concatenation copies the names out of the decoder's buffers.
-    node = pl.concat_str("node", pl.lit(""))
-    if len(firsts) == len(rows):
-        named, inputs = labels.split(rows.with_columns(node))
-        return named.drop("record"), inputs
-    numbered = rows[firsts].with_columns(node, record=pl.int_range(pl.len(), dtype=pl.UInt32))
-    named, inputs = labels.split(numbered)
-    each = rows.select("record", label=places).join(
-        inputs.rename({"record": "label"}), on="label", maintain_order="left_right"
-    )
-    return named.drop("record")[places], each.drop("label")
+def _labelled(batch: pl.DataFrame) -> pl.DataFrame:
+    """Each record's `node`, `op` and `inputs`. A loop repeats its labels."""
+    rows = batch["node_name", "timeline_label"]
+    rows.columns = ["node", "label"]
+    firsts, places = distinct.numbered(rows)
+    repeats = len(firsts) < len(rows)
+    named = labels.split(rows[firsts] if repeats else rows)
+    # The concatenation copies the text out of the decoder's buffers.
+    named = named.select(pl.concat_str(name, pl.lit("")) for name in named.columns)
+    return named[places] if repeats else named
 
 
-def _with_shapes(outputs: pl.DataFrame) -> pl.DataFrame:
-    firsts, places = distinct.numbered(outputs.select("shape"))
-    encoded = outputs["shape"][firsts]
+def _described(types: _Types) -> pl.DataFrame:
+    """The `dtype` and `shape` of each."""
+    protos = columns.decode(TensorShapeProto, [shape or b"" for _, shape in types])
+    is_stated = pl.Series([shape is not None for _, shape in types], dtype=pl.Boolean)
     sizes = pl.col("dim").list.eval(pl.element().struct["size"])
-    protos = columns.decode(TensorShapeProto, encoded.fill_null(b"").to_list())
-    is_known = ~pl.col("unknown_rank") & encoded.is_not_null()
-    shapes = protos.select(pl.when(is_known).then(sizes)).to_series()
-    return outputs.with_columns(shape=shapes.gather(places))
+    names = [None if dtype is None else dtypes.NAMES.get(dtype) for dtype, _ in types]
+    return protos.select(
+        dtype=pl.Series(names, dtype=pl.String),
+        shape=pl.when(~pl.col("unknown_rank") & is_stated).then(sizes),
+    )

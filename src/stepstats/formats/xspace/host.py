@@ -38,7 +38,7 @@ def to_ops(events: pl.DataFrame, *, has_accelerator: bool) -> pl.DataFrame:
         else "shape",
     )
     # Older versions of XLA write no end markers, and their events are all that there is.
-    if named["name"].str.starts_with("end: ").any():
+    if named["name"].str.starts_with(pool.END).any():
         rows = ops.select(pl.col("is_xla") & (_kind == "op"))[:, 0].arg_true()
         finished = pool.until_finished(ops[rows], events).select(
             pl.when(pl.col("duration_ns") >= 0).then("duration_ns").otherwise("event_ns")

@@ -4,9 +4,10 @@ import polars as pl
 
 from stepstats.trace.schema import end_ns
 
-_END = "end: "
-_TASK = "ThreadpoolListener::StartRegion"
-_TASK_END = "ThreadpoolListener::StopRegion"
+END = "end: "
+LISTENER = "ThreadpoolListener::"
+_TASK = f"{LISTENER}StartRegion"
+_TASK_END = f"{LISTENER}StopRegion"
 _POOL = "tf_XLAEigen"
 _RESUMED = "ThunkExecutor::Execute"
 _WAIT = "ThunkExecutor::Execute (wait for completion)"
@@ -22,8 +23,8 @@ def until_finished(ops: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
     events = events.sort("start_ns").with_columns(
         task_ns=pl.when(name == _TASK).then("start_ns").forward_fill().over("line_id")
     )
-    markers = events.filter(name.str.starts_with(_END)).select(
-        "task_ns", hlo_op=name.str.strip_prefix(_END), marker_ns="start_ns", finisher="line_id"
+    markers = events.filter(name.str.starts_with(END)).select(
+        "task_ns", hlo_op=name.str.strip_prefix(END), marker_ns="start_ns", finisher="line_id"
     )
     other_work = events.filter(pl.col("hlo_op").is_not_null() | (name == _RESUMED)).select(
         finisher="line_id", next_ns="start_ns"
@@ -48,7 +49,7 @@ def until_finished(ops: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
 def lacks_markers(events: pl.DataFrame) -> bool:
     """Whether the pool was used, and nothing says when an op ended."""
     used = events["line"].str.starts_with(_POOL).any()
-    return used and not events["name"].str.starts_with(_END).any()
+    return used and not events["name"].str.starts_with(END).any()
 
 
 def _unwritten_marker(events: pl.DataFrame) -> dict[str, int]:

@@ -10,7 +10,7 @@ from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import clock
 from stepstats.formats.source import Source
 from stepstats.formats.xspace import accelerators, facts, host, memory, origins, planes, steps
-from stepstats.formats.xspace.events import WANTED, with_stats
+from stepstats.formats.xspace.events import WANTED, is_read, with_stats
 from stepstats.trace import intervals
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
@@ -33,7 +33,7 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Trace:
     payload = source.read()
-    decoded = planes.decode(payload, WANTED)
+    decoded = planes.decode(payload, WANTED, is_read)
     warnings = [f"the profiler reported: {' '.join(text.split())}" for text in decoded.warnings]
     events = clock.possible(with_stats(decoded), warnings)
     devices = partial(facts.devices, decoded.plane_stats)
