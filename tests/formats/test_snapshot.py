@@ -233,6 +233,33 @@ def test_a_key_of_shared_tuples_is_not_hashed():
     assert plain_pickle.loads(b"\x80\x04}" + doubling + b"Ns.", 1000) == {}
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_numbers_never_become_keys_as_they_could_be_chosen_to_collide(protocol):
+    for value in ({"a": 1, 2**61: 2}, {1.5: 0, "a": 1}, {"a": 1, **dict.fromkeys(range(2000))}):
+        assert plain_pickle.loads(pickle.dumps(value, protocol), 10**5) == {"a": 1}
+    assert plain_pickle.loads(pickle.dumps([{7}, frozenset({8})], 4), 100) == [[7], [8]]
+
+
+@pytest.mark.parametrize("key", [b"K\x07\x94", b"K\x07(e\x94", b"K\x07K\x07\x86\x94"])
+def test_nothing_but_text_comes_back_from_the_memo_as_a_key(key):
+    with pytest.raises(ValueError, match="corrupt"):
+        plain_pickle.loads(b"\x80\x04" + key + b"}(h\x00Nu.", 100)
+
+
+def test_equal_keys_are_one_object_and_need_no_comparing():
+    one, other = plain_pickle.loads(pickle.dumps(["ab" * n + "ab" * (50 - n) for n in (1, 2)]), 999)
+    assert one is other
+
+
+def test_text_that_is_not_unicode_is_mended():
+    assert plain_pickle.loads(pickle.dumps(["a\udc80"]), 100) == ["a" + "\ufffd" * 3]
+
+
+def test_a_container_can_go_in_the_memo_after_its_items_as_pytorch_writes_it():
+    content = b"\x80\x02](}(X\x01\x00\x00\x00aq\x00](eq\x01uq\x02h\x02h\x01e."
+    assert plain_pickle.loads(content, 100) == pickle.loads(content) == [{"a": []}, {"a": []}, []]
+
+
 def test_other_pickles_empty_snapshots_and_cut_ones_are_told_apart(save):
     for value, message in [
         ({"loss": [1.0]}, "not a trace"),

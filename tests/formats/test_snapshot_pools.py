@@ -228,12 +228,13 @@ def test_the_model_gives_every_address_in_the_real_snapshots():
     assert paths
     for path in paths:
         device = entries.decode(Source(path), [])[0]
+        device.history = device.history.with_row_index("position")
         buffers, _ = _replayed(device)
         allocator = model.Allocator(pools.segments_before(device, buffers))
         for event in pools.events(device, buffers):
             if isinstance(event, Request):
                 # A request that needs a new segment is the first block in it.
-                address = buffers[event.key].address
+                address = buffers["address"][event.key]
                 assert allocator.allocate(event, segment_address=address) == address
             elif isinstance(event, Free):
                 allocator.free(event.key)

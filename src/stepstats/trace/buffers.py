@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
 import polars as pl
 
+from stepstats.trace import distinct, intervals
 from stepstats.trace.lifetimes import held_before
 from stepstats.trace.schema import ALLOCATOR_KEY, STEP_KEY, Int, conform
 
@@ -136,7 +138,14 @@ class Buffers:
 
     def events(self) -> pl.DataFrame:
         """`changes`, in the order that they happened."""
-        return self.changes().sort(*STEP_KEY, "order")
+        changes = self.changes()
+        # Allocations and frees each come nearly in order, which NumPy's sort makes use of.
+        rows = np.argsort(changes["order"].fill_null(-(2**63)).to_numpy(), kind="stable")
+        firsts, steps = distinct.numbered(changes[STEP_KEY])
+        if len(firsts) > 1:
+            places = changes[STEP_KEY][firsts].select(pl.arg_sort_by(STEP_KEY).arg_sort())
+            rows = rows[intervals.grouped(places.to_series().gather(steps).to_numpy()[rows])]
+        return changes[rows]
 
     @cached_property
     def baselines(self) -> pl.DataFrame:
@@ -155,11 +164,13 @@ class Buffers:
     @cached_property
     def levels(self) -> pl.DataFrame:
         """`events`, each with `held_bytes`: all that its allocator holds afterwards."""
-        growth = pl.col("delta_bytes").cum_sum().over(ALLOCATOR_KEY)
-        return (
-            self.events()
-            .join(self.baselines, on=ALLOCATOR_KEY, how="left", maintain_order="left")
-            .with_columns(held_bytes=pl.col("baseline_bytes") + growth)
+        events = self.events()
+        firsts, places = distinct.numbered(events[ALLOCATOR_KEY])
+        keys = events[ALLOCATOR_KEY][firsts]
+        before = keys.join(self.baselines, on=ALLOCATOR_KEY, how="left", maintain_order="left")
+        growth = pl.col("delta_bytes").cum_sum()
+        return events.with_columns(before["baseline_bytes"].gather(places)).with_columns(
+            held_bytes=pl.col("baseline_bytes") + (growth.over(places) if len(keys) > 1 else growth)
         )
 
     def _places(self, wanted: pl.Expr) -> pl.Series:

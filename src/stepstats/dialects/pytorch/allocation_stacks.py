@@ -41,6 +41,7 @@ class Origins:
 
     def __init__(self) -> None:
         self._stacks: dict[int, Origin] = {}
+        self._by_frames: dict[tuple[int, ...], Origin] = {}
         self._frames: dict[int, _Frame] = {}
 
     def of(self, stack: object) -> Origin:
@@ -48,8 +49,11 @@ class Origins:
         if not isinstance(stack, list) or not stack:
             return Origin()
         if id(stack) not in self._stacks:
-            frames = [self._frame(frame) for frame in stack if isinstance(frame, dict)]
-            self._stacks[id(stack)] = _origin(frames)
+            # PyTorch gives each entry a list of its own, even for the same frames.
+            if (key := tuple(map(id, stack))) not in self._by_frames:
+                frames = [self._frame(frame) for frame in stack if isinstance(frame, dict)]
+                self._by_frames[key] = _origin(frames)
+            self._stacks[id(stack)] = self._by_frames[key]
         return self._stacks[id(stack)]
 
     def _frame(self, frame: dict[str, Any]) -> _Frame:

@@ -2,48 +2,38 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
+
+import polars as pl
 
 from stepstats.dialects.pytorch import caching_allocator
 from stepstats.dialects.pytorch.allocation_stacks import Origin, Origins
 from stepstats.formats.codecs import plain_pickle
 from stepstats.formats.source import NotATraceError, Source
 from stepstats.trace import units
+from stepstats.trace.schema import Flag, Int, Text
 
 # Limits by the size of the file as stored, so that gzip does not multiply them.
-FREE_INSTRUCTIONS = 1_000_000
-INSTRUCTIONS_PER_BYTE = 30
+FREE_OBJECTS = 1_000_000
+OBJECTS_PER_BYTE = 30
 # An entry takes at least this many bytes of pickle, unless it is the same object over again.
 MIN_ENTRY_BYTES = 8
 MAX_DEVICES = 256
 MAX_SIZE_BYTES = 1 << 44
+_MAX_TIME_US = 1 << 52
 
 _SIGNS = re.compile(rb"segments|device_traces|total_size")
 RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 _NEED_A_BLOCK = ("alloc", "free_completed", *RESERVING)
-_NO_ORIGIN = Origin()
+# The actions that mean something here. Any other counts as the first.
+_ACTIONS = ["other", "oom", *_NEED_A_BLOCK, None]
+_CODES = {name: place for place, name in enumerate(_ACTIONS)}
+ORIGIN = dict.fromkeys(Origin._fields, Text)
+BLOCK = {"address": pl.UInt64(), "size_bytes": Int, "private": Flag}
 _ANNOTATED_PHASE = re.compile(r"\W*(optimizer|backward|forward)\b", re.IGNORECASE)
-
-
-@dataclass(slots=True)
-class Buffer:
-    address: int
-    size_bytes: int
-    origin: Origin
-    # In a private pool, such as a CUDA graph's, which serves no other requests.
-    private: bool
-    # Positions in the history.
-    made: int | None = None
-    freed: int | None = None
-    block_bytes: int | None = None
-
-    @property
-    def least_block_bytes(self) -> int:
-        """Of a block that is gone, only the least that the allocator rounds up to is known."""
-        return self.block_bytes or caching_allocator.block_bytes(self.size_bytes)
 
 
 @dataclass(slots=True)
@@ -58,22 +48,14 @@ class Segment:
     free: list[tuple[int, int]] = field(default_factory=list)
 
 
-@dataclass(slots=True)
-class Action:
-    name: str
-    address: int
-    size_bytes: int
-    origin: Origin
-    time_ns: int | None
-    device_free_bytes: int | None
-    stream: int
-    private: bool
-
-
 @dataclass
 class Device:
-    held: dict[int, Buffer] = field(default_factory=dict)
-    history: list[Action] = field(default_factory=list)
+    """What is `private` is in a pool, such as a CUDA graph's, that serves no other requests."""
+
+    # By address, the values of BLOCK and ORIGIN, and then the size of the whole block.
+    held: dict[int, tuple[object, ...]] = field(default_factory=dict)
+    # The columns of BLOCK and ORIGIN, name, time_ns, stream and device_free_bytes.
+    history: pl.DataFrame = field(default_factory=lambda: _history([], Origins()))
     # Times at which annotated phases start (True) and end.
     marks: list[tuple[int, bool, str]] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
@@ -97,7 +79,7 @@ def _unpickled(source: Source) -> tuple[dict[str, Any], int]:
     """The snapshot, and the size of its pickle."""
     is_snapshot = _SIGNS.search(source.head)
     content = source.read() if is_snapshot else source.head
-    limit = FREE_INSTRUCTIONS + INSTRUCTIONS_PER_BYTE * source.stored_bytes
+    limit = FREE_OBJECTS + OBJECTS_PER_BYTE * source.stored_bytes
     try:
         snapshot = plain_pickle.loads(content, limit)
     except plain_pickle.NamesCodeError:
@@ -107,7 +89,7 @@ def _unpickled(source: Source) -> tuple[dict[str, Any], int]:
         raise NotATraceError(f"{source.path}: {cause}") from None
     except plain_pickle.TooManyObjectsError:
         raise source.error(
-            f"the pickle has over {limit:,} instructions, the limit for its size; if it is a "
+            f"the pickle could make over {limit:,} objects, the limit for its size; if it is a "
             "real snapshot, gunzip it first"
         ) from None
     except ValueError as error:
@@ -126,13 +108,14 @@ def decode(source: Source, warnings: list[str]) -> dict[int, Device]:
     origins = Origins()
     room, unreadable = pickle_bytes // MIN_ENTRY_BYTES, 0
 
-    def entries(items: object) -> Iterator[dict[str, Any]]:
+    def entries(items: object) -> list[dict[str, Any]]:
         nonlocal room
-        if isinstance(items, list):
-            room -= len(items)
-            if room < 0:
-                raise source.damaged("it lists the same entries over and over")
-            yield from map(_mapping, items)
+        if not isinstance(items, list):
+            return []
+        room -= len(items)
+        if room < 0:
+            raise source.damaged("it lists the same entries over and over")
+        return _of_type(items, dict, {})
 
     # The history is worked back from the blocks, so one that is lost would falsify every figure.
     for segment in entries(snapshot["segments"]):
@@ -154,14 +137,18 @@ def decode(source: Source, warnings: list[str]) -> dict[int, Device]:
                 own.free.append((address - own.address, size_bytes))
             else:
                 # Before PyTorch 2.1, a block's stack and requested size were in its own history.
-                old = next(entries(block.get("history")), {})
+                old = next(iter(entries(block.get("history"))), {})
                 requested = _count(
                     block.get("requested_size", old.get("real_size")), size_bytes + 1
                 )
                 origin = origins.of(block.get("frames", old.get("frames")))
                 start = _count(block.get("address")) or address
-                device.held[start] = Buffer(
-                    start, requested or size_bytes, origin, own.private, block_bytes=size_bytes
+                device.held[start] = (
+                    start,
+                    requested or size_bytes,
+                    own.private,
+                    *origin,
+                    size_bytes,
                 )
             address += size_bytes
 
@@ -169,11 +156,11 @@ def decode(source: Source, warnings: list[str]) -> dict[int, Device]:
     for index, history in enumerate(histories if isinstance(histories, list) else []):
         if history and index >= MAX_DEVICES:
             raise source.damaged(f"it has more than {MAX_DEVICES} devices")
-        for entry in entries(history):
-            if action := _action(entry, origins):
-                devices[index].history.append(action)
-            else:
-                unreadable += 1
+        if listed := entries(history):
+            actions = _history(listed, origins)
+            unreadable += len(listed) - len(actions)
+            if len(actions):
+                devices[index].history = actions
     if unreadable:
         warnings.append(f"{units.count(unreadable, 'event')} could not be read, and the rest was")
 
@@ -201,26 +188,57 @@ def _is_private(pool_id: object) -> bool:
     return isinstance(pool_id, list) and any(pool_id[:2])
 
 
-def _action(entry: dict[str, Any], origins: Origins) -> Action | None:
-    name = entry.get("action")
-    failed = name == "oom"
-    address = _count(entry.get("addr"))
-    size_bytes = _count(entry.get("size"), 2**63 if failed else MAX_SIZE_BYTES)
-    if not isinstance(name, str):
-        return None
-    if (address is None or size_bytes is None) and name in _NEED_A_BLOCK:
-        return None
-    origin = origins.of(entry.get("frames")) if name == "alloc" or failed else _NO_ORIGIN
-    return Action(
-        name,
-        address or 0,
-        size_bytes or 0,
-        origin,
-        _time_ns(entry),
-        device_free_bytes=_count(entry.get("device_free")),
-        stream=_count(entry.get("stream")) or 0,
-        private=_is_private(entry.get("pool_id")),
+def _history(entries: list[dict[str, Any]], origins: Origins) -> pl.DataFrame:
+    """The entries that can be read. There can be millions, so a key is taken from all at once."""
+
+    def values(key: str, among: list[dict[str, Any]] = entries) -> list[Any]:
+        return list(map(dict.get, among, repeat(key)))
+
+    def counts(key: str, among: list[dict[str, Any]] = entries) -> pl.Series:
+        return pl.Series(_of_type(values(key, among), int, None), dtype=pl.UInt64, strict=False)
+
+    def below(column: str, limit: pl.Expr | int) -> pl.Expr:
+        return pl.when(pl.col(column) < limit).then(column).cast(Int, strict=False)
+
+    codes = map(_CODES.get, _of_type(values("action"), str, None), repeat(0))
+    names = pl.Series(_ACTIONS).gather(pl.Series(list(codes), dtype=pl.UInt32))
+    pools = values("pool_id")
+    rows = pl.DataFrame(
+        {
+            "name": names,
+            "address": counts("addr"),
+            "size_bytes": counts("size"),
+            "time_ns": counts("time_us"),
+            "stream": counts("stream").fill_null(0),
+            "private": pl.Series(
+                list(map(_is_private, pools) if any(pools) else map(bool, pools)), dtype=Flag
+            ),
+        }
     )
+    asks = names.is_in(["alloc", "oom"]).arg_true()
+    requests = [entries[row] for row in asks.to_list()]
+    numbers: dict[Origin, int] = {}
+    found = map(origins.of, values("frames", requests))
+    places = pl.Series([numbers.setdefault(one, len(numbers)) for one in found], dtype=pl.UInt32)
+    free_bytes = counts("device_free", requests)
+    name = pl.col("name")
+    rows = rows.with_columns(
+        *pl.DataFrame(list(numbers), ORIGIN, orient="row").select(
+            pl.all().gather(places.clear(len(rows)).scatter(asks, places))
+        ),
+        below("size_bytes", pl.when(name == "oom").then(2**63 - 1).otherwise(MAX_SIZE_BYTES)),
+        below("time_ns", _MAX_TIME_US) * 1000,
+        device_free_bytes=free_bytes.clear(len(rows)).scatter(asks, free_bytes),
+    )
+    block = pl.col("address", "size_bytes")
+    is_whole = pl.all_horizontal(block.is_not_null()) | ~name.is_in(_NEED_A_BLOCK)
+    return rows.filter(name.is_not_null() & is_whole).with_columns(block.fill_null(0))
+
+
+def _of_type(values: list[Any], kind: type, otherwise: object) -> list[Any]:
+    if set(map(type, values)) <= {kind, type(otherwise)}:
+        return values
+    return [value if type(value) is kind else otherwise for value in values]
 
 
 def _mapping(value: object) -> dict[str, Any]:
@@ -232,5 +250,5 @@ def _count(value: object, limit: int = 2**64) -> int | None:
 
 
 def _time_ns(entry: dict[str, Any]) -> int | None:
-    time_us = _count(entry.get("time_us"), 2**52)
+    time_us = _count(entry.get("time_us"), _MAX_TIME_US)
     return None if time_us is None else time_us * 1000
