@@ -92,11 +92,12 @@ def test_a_late_failure_has_what_a_checkpoint_recomputed_on_the_devices_own_thre
         SETUP,
         """
         from torch.utils.checkpoint import checkpoint
+        model[3] = nn.GELU()
         optimizer = torch.optim.SGD(model.parameters())
         for rows in 6 * [2] + [50_000]:
             loss = checkpoint(model, batch(rows), use_reentrant=False).sum()
             if rows > 2:
-                # The last layer's node fails, with the second Tanh's result in its hands.
+                # The last layer's node fails, and it alone has saved the result of GELU.
                 refuse = lambda *_: simulated_device.set_limit_bytes(device.memory_allocated())
                 model[4].register_forward_pre_hook(refuse)
             loss.backward()
@@ -107,7 +108,7 @@ def test_a_late_failure_has_what_a_checkpoint_recomputed_on_the_devices_own_thre
     (failure,) = stepstats.memory(job.trace())["out_of_memory"]
     large = [(one["bytes"], one["category"]) for one in failure["holders"] if one["bytes"] > 2**23]
     assert failure["op"]["phase"] == "backward"
-    assert large == [(50_000 * width * 4, "activation") for width in (70, 50)]
+    assert large == [(50_000 * width * 4, "activation") for width in (70, 50, 50)]
 
 
 @pytest.mark.parametrize("step", [TRAIN, INFER], ids=["train", "infer"])
