@@ -202,6 +202,22 @@ def test_a_gradual_slowdown(tmp_path):
     assert found["from_step"] == pytest.approx(300, abs=50)
 
 
+def test_a_gradual_slowdown_on_an_unsteady_machine(tmp_path):
+    spells = np.repeat(noisy(80, seed=1, spread=0.3), 10)
+    found = only(tmp_path, "slowdown", cpu_ns=WORK_NS * spells * (1 + LATE * (STEP - 300) / 250))
+    assert found["gradual"] and found["after_ns"] > 2 * found["before_ns"]
+
+
+def test_more_work_shows_though_the_jobs_own_pool_keeps_it_from_a_core(tmp_path):
+    """On one core, a pool works for 8 ms a step, and the script for 2 ms and then for 8."""
+    pool_ns, own_ns = 0.8 * WORK_NS, (2 + 6 * LATE) * MS
+    waits = {"asleep_ns": pool_ns - LATE * 5 * MS, "queued_ns": LATE * 5 * MS}
+    process_ms = np.cumsum(pool_ns + own_ns) / MS
+    found = only(tmp_path, "slowdown", cpu_ns=own_ns, process_cpu_ms=process_ms, **waits)
+    assert found["from_step"] == pytest.approx(300, abs=10)
+    assert (found["before_ns"], found["after_ns"]) == pytest.approx((10 * MS, 16 * MS), rel=0.02)
+
+
 def test_stalls_have_a_period_and_a_share(tmp_path):
     hiccups_ns = np.isin(STEP, [17, 333, 612]) * 40 * MS
     found = only(tmp_path, "stalls", asleep_ns=(STEP % 100 == 99) * 500 * MS + hiccups_ns)

@@ -29,9 +29,10 @@ _LEAST_QUEUED_NS = 30_000
 _SAMPLE_NS_PER_ROW = 5_000
 _TIME_PER_SAMPLE_TIME = 5_000
 _SAMPLE_INTERVAL_NS = 20_000_000
-# The machine's speed can change within a second, so the probe, which is cheap, has its own turns.
+# The machine's speed can change within a second, so the probe and the process's CPU time, which
+# are cheap, have their own turns.
 _STEPS_PER_PROBE, _PROBE_INTERVAL_NS = 8, 20_000_000
-_NO_COUNTERS = ",,"
+_NO_COUNTERS, _NOT_SAMPLED = ",,", ",,,"
 
 # A step's number; its start and end, by the clock and in its thread's CPU time; its wait for input;
 # when a backward pass last began; and its wait for a core. A NamedTuple takes too long to make.
@@ -205,16 +206,16 @@ class Log:
     ) -> str:
         end_ns = step.end_ns or 0
         self._rows_to_sample -= 1
-        sampled = ""
+        sampled, probe_ns, cpu_ms = _NOT_SAMPLED, None, None
         is_due = self._rows_to_sample <= 0 or end_ns >= self._sample_overdue_ns
         # Between two kept steps, the pause would become a part of the recording.
         may_pause = not step.kept or not self._sample_due_ns
         if tensors or (is_due and end_ns >= self._sample_due_ns and may_pause):
-            sampled = self._sample(step, tensors)
-        probe_ns: int | str = ""
+            sampled = self._sample(step)
         if step.number >= self._probe_due_step and end_ns >= self._probe_due_ns and not step.kept:
             self._probe_due_step = step.number + _STEPS_PER_PROBE
             probe_ns, self._probe_due_ns = probe.short_time_ns(), end_ns + _PROBE_INTERVAL_NS
+            cpu_ms = time.process_time_ns() // 1_000_000
         rss: int | str = ""
         if (rss_bytes := self._host.rss_bytes()) != self.rss_bytes and rss_bytes:
             rss = self.rss_bytes = rss_bytes
@@ -222,9 +223,10 @@ class Log:
         self._full_due_step = step.number + _STEADY_INTERVAL_STEPS
         self._collected, gc_ns = self._collector.ends[0], self._collector.since_last_ns()
         return (
-            f"{probe_ns},{gc_ns // 1000 or ''},{'1' if is_disturbed else ''},"
+            f"{probe_ns or ''},{gc_ns // 1000 or ''},{'1' if is_disturbed else ''},"
             f"{'' if kind == self.kind else kind},{rss},"
-            f"{self._changed_counters(self._device) if self._device else _NO_COUNTERS},{sampled}"
+            f"{self._changed_counters(self._device) if self._device else _NO_COUNTERS},{sampled},"
+            f"{cpu_ms or ''},{_fields(*tensors) if tensors else ''}"
         )
 
     def _changed_counters(self, device: Device) -> str:
@@ -234,7 +236,7 @@ class Log:
         self.counters = now
         return _fields(*[None if new == old else new for old, new in zip(before, now, strict=True)])
 
-    def _sample(self, step: Step, tensors: Tensors | None) -> str:
+    def _sample(self, step: Step) -> str:
         is_first = not self._sample_due_ns
         start_ns, host, process = time.thread_time_ns(), self._host, resident.read()
         self._choose_device(step)
@@ -243,8 +245,6 @@ class Log:
             host.workers_rss_bytes(),
             host.heap_bytes(),
             host.room_bytes(),
-            time.process_time_ns() // 1_000_000,
-            *(tensors or ()),
         )
         # The first time says little of later ones, and the job may start a device just after it.
         cost_ns, now_ns = 0 if is_first else time.thread_time_ns() - start_ns, time.time_ns()

@@ -24,6 +24,8 @@ MIN_SHARE, MIN_LENGTH_NS, MIN_LOST_NS = 0.05, 60 * 10**9, 200 * 10**6
 USUAL_POWER = 0.5
 # Programs that share a core empty each other's caches, so time rises by this power of crowding.
 CROWDING_POWER = 0.4
+# A slope is taken if its squared error is less than this share of a step up's.
+MAX_SLOPE_ERROR = 0.9
 # Other threads matter from this share of the step's own time.
 MIN_THREADED_SHARE = 0.1
 # The title mentions waits for a core from this share of the run.
@@ -56,6 +58,8 @@ class _Change(NamedTuple):
     before: slice
     after: slice
     gradual: bool
+    # Whether it shows only in durations that include the waits for a core.
+    by_the_clock: bool = False
 
     def factor(self, blocks: Floats) -> float:
         return float(np.median(blocks[self.after]) / max(np.median(blocks[self.before]), 1e-9))
@@ -96,8 +100,10 @@ def in_steps(steps: Steps) -> Slower | None:
     change = _of_own_time(blocks) or _of_cpu_time(blocks)
     if change is None:
         return None
-    before_ns, after_ns = (float(np.median(blocks.own[s])) for s in (change.before, change.after))
-    first = _first_slow(blocks, change, (before_ns + after_ns) / 2)
+    times = steps.duration if change.by_the_clock else steps.own
+    levels = blocks.of(times)
+    before_ns, after_ns = (float(np.median(levels[s])) for s in (change.before, change.after))
+    first = _first_slow(blocks, change, times > (before_ns + after_ns) / 2)
     slow_ns, count = steps.duration[first:].sum(), len(steps) - first
     is_long = slow_ns >= min(MIN_SHARE * steps.duration.sum(), MIN_LENGTH_NS)
     if not is_long or (after_ns - before_ns) * count < MIN_LOST_NS:
@@ -120,6 +126,7 @@ def in_steps(steps: Steps) -> Slower | None:
         cause = None
     step = int(steps.numbers[first])
     is_crowded = bool(steps.queued.sum() > MIN_CROWDED_SHARE * steps.duration.sum())
+    is_crowded &= not change.by_the_clock
     found = (step, before_ns, after_ns, change.gradual, cause, is_crowded)
     return Slower(steps.log.rank, steps.kind, *found)
 
@@ -150,20 +157,22 @@ def _of_cpu_time(blocks: _Blocks) -> _Change | None:
     steps, cpu = blocks.steps, blocks.cpu
     if cpu is None or steps.log.devices or blocks.probe is None:
         return None
-    if _is_threaded(blocks):
-        # Threads that work beside the step's own spin while they wait for each other.
-        work = blocks.all_threads if np.median(cpu / blocks.own) <= 0.5 else None
-    else:
-        work = cpu if steps.log.world_size == 1 else None
+    is_threaded = _is_threaded(blocks)
+    work = blocks.all_threads if is_threaded else cpu if steps.log.world_size == 1 else None
     if work is None:
         return None
-    level = blocks.at_usual_speed(work, work)
     change = _lasting_change(blocks.at_usual_speed(work, work, USUAL_POWER))
     if change is None:
         return None
-    factor = min(change.factor(each) for each in (level, work, blocks.own))
+    # Threads that work beside the step's own spin while they wait for each other.
+    if is_threaded and np.median((cpu / blocks.own)[change.before]) > 0.5:
+        return None
+    # It is the job's own pool that may have kept the step's thread from a core.
+    by_the_clock = is_threaded and change.factor(blocks.own) < MIN_FACTOR
+    taken = blocks.of(steps.duration) if by_the_clock else blocks.own
+    factor = min(change.factor(each) for each in (blocks.at_usual_speed(work, work), work, taken))
     factor /= _rise_in_crowding(blocks, change) ** CROWDING_POWER
-    return change if factor >= MIN_FACTOR else None
+    return change._replace(by_the_clock=by_the_clock) if factor >= MIN_FACTOR else None
 
 
 def _lasting_change(level: Floats) -> _Change | None:
@@ -175,7 +184,7 @@ def _lasting_change(level: Floats) -> _Change | None:
     at, error = curves.best_split(smooth, MIN_BLOCKS)
     change = _Change(at, slice(at), slice(at, None), gradual=False)
     bend = curves.best_bend(np.arange(count, dtype=np.float64), smooth, MIN_BLOCKS)
-    if bend.error < error * 0.6 and bend.slope_after > 0:
+    if bend.error < error * MAX_SLOPE_ERROR and bend.slope_after > 0:
         at = bend.at if bend.slope_before < bend.slope_after / 2 else 0
         ends = max((count - at) // 8, MIN_BLOCKS)
         change = _Change(at, slice(max(at, ends)), slice(-ends, None), gradual=True)
@@ -186,11 +195,11 @@ def _lasting_change(level: Floats) -> _Change | None:
     return change if is_apart and lasts else None
 
 
-def _first_slow(blocks: _Blocks, change: _Change, halfway_ns: float) -> int:
+def _first_slow(blocks: _Blocks, change: _Change, is_slow: np.ndarray) -> int:
     if change.gradual:
         return int(blocks.edges[change.at])
     near = blocks.span(slice(change.at - 2, change.at + 2))
-    balance = np.cumsum(np.where(blocks.steps.own[near] > halfway_ns, 1, -1))
+    balance = np.cumsum(np.where(is_slow[near], 1, -1))
     return int(near.start + np.concatenate([[0], balance[:-1]]).argmin())
 
 
@@ -235,12 +244,8 @@ def _all_threads(steps: Steps, edges: Ints) -> Floats | None:
     counts = np.diff(places)
     # Between two samples, steps of another kind or work of ours may have run too.
     is_pure = counts == np.diff(column.is_not_null().arg_true().to_numpy())
-    if np.count_nonzero(is_pure) < 2 * MIN_BLOCKS:
-        return None
-    middles = (places[1:] - counts / 2)[is_pure]
-    each_ns = np.diff(totals_ns)[is_pure] / counts[is_pure]
-    levels: Floats = np.interp((edges[:-1] + edges[1:]) / 2, middles, each_ns)
-    return levels
+    middles = (places[1:] - counts // 2)[is_pure]
+    return _sampled(middles, np.diff(totals_ns)[is_pure] / counts[is_pure], edges)
 
 
 def finding(trace: Trace, slower: list[Slower]) -> Ranked:

@@ -28,6 +28,8 @@ _PARTS = {
     "computing": ("computing", ""),
     "step": ("on a step", ""),
 }
+# These parts have no wait for a core in them.
+_EXACT = {"step", "computing"}
 _OTHERWISE = (
     "Look at what only that rank does, at the sizes of its batches and at its machine. `stepstats "
     "ranks` compares the ranks' ops in the recorded windows."
@@ -56,9 +58,6 @@ def pace_of(steps: Steps) -> Pace:
     queued = curves.block_medians(steps.queued, edges)
     bounds = {f"least {name}": medians[name] - queued for name in medians.keys() - _EXACT}
     return Pace(steps.log.rank, steps.kind, steps.numbers[edges[:-1]], medians | bounds)
-
-
-_EXACT = {"step", "computing"}
 
 
 def among(paces: list[Pace]) -> Ranked | None:
