@@ -10,7 +10,7 @@ from stepstats.dialects import calls, distinct_calls, graph_formulas
 from stepstats.dialects.calls import Call
 from stepstats.dialects.gpu import copies, precision, winograd
 from stepstats.dialects.pytorch import formulas
-from stepstats.trace import intervals, work
+from stepstats.trace import distinct, intervals, work
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import Flag, Int, Text, is_device_work, is_on_accelerator
 
@@ -42,8 +42,8 @@ def of(trace: Trace, products_only: bool = False) -> pl.DataFrame:
     columns = ["id", "op", "input_shapes", "signature", "flops", "moved_bytes", "kernel_class"]
     rows = ops.select(*columns, "device", "placement").filter(chosen)
     rows = rows.join(_kernels(ops, leaders, chosen), on="id", how="left", maintain_order="left")
-    numbers, distinct = distinct_calls.numbered(trace, rows)
-    figures = pl.DataFrame([_figures(*one) for one in distinct], COLUMNS, strict=False)
+    numbers, samples = distinct_calls.numbered(trace, rows)
+    figures = pl.DataFrame([_figures(*one) for one in samples], COLUMNS, strict=False)
     rows = figures[numbers].with_columns(
         op_id=rows["id"],
         maybe_tf32=pl.col("maybe_tf32")
@@ -66,17 +66,19 @@ def _marks(ops: pl.DataFrame, ids: pl.Series) -> pl.Series:
 
 
 def _may_have_cost(ops: pl.DataFrame, products_only: bool) -> pl.Expr:
-    names = ops["op"].unique().drop_nulls()
+    firsts, name_of = distinct.numbered(ops.select("op"))
+    names = ops["op"].gather(firsts).fill_null("")
     has_flops = pl.col("flops").is_not_null()
     if products_only:
-        known = [op for op in names if _arithmetic_of(op)]
+        known = [bool(_arithmetic_of(op)) for op in names]
         stated = has_flops | _states_cost & pl.col("signature").str.contains('"flops":\\d')
     else:
-        known = [op for op in names if formulas.formula_of(op) or graph_formulas.formula_of(op)]
+        known = [bool(formulas.formula_of(op) or graph_formulas.formula_of(op)) for op in names]
         has_bytes = pl.col("moved_bytes").is_not_null() & (pl.col("kind") == "kernel")
         stated = has_flops | has_bytes | _states_cost
     works = pl.col("kind").is_in(["op", "launch", "kernel", "copy", "memset"])
-    return (works & (_op.is_in(known) | stated)).fill_null(False)
+    is_known = pl.lit(pl.Series(known, dtype=Flag).gather(name_of))
+    return (works & (is_known | stated)).fill_null(False)
 
 
 def _arithmetic_of(op: str) -> str | None:
@@ -153,10 +155,10 @@ def _stated(signature: str | None) -> dict[str, Any]:
 
 def _without_transfers(ops: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
     """A copy to or from another device is held up by the link, and not by this one's memory."""
-    crosses = ops.select(copies.leaves_device).to_series()
-    if not crosses.any():
+    crosses = ops.select("id", "kind", "op").filter(kind="copy").filter(copies.leaves_device)["id"]
+    if crosses.is_empty():
         return rows
-    callers = intervals.nearest(ops["parent"], _marks(ops, rows["op_id"])).filter(crosses)
+    callers = intervals.nearest(ops["parent"], _marks(ops, rows["op_id"])).gather(crosses)
     only_copies = _work.is_in([work.COPY, work.ELEMENTWISE])
     return rows.filter(~(only_copies & pl.col("op_id").is_in(callers.drop_nulls().implode())))
 

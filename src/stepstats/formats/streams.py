@@ -14,7 +14,7 @@ from stepstats.trace.steps import EARLIER
 # Older profilers round times to a microsecond, so a smaller overlap is not worth a warning.
 ROUNDING_NS = 1_000
 _STREAM = ["device", "lane"]
-_start, _end = pl.col("start_ns"), pl.col("end_ns")
+_start, _end, _duration = pl.col("start_ns"), pl.col("end_ns"), pl.col("duration_ns")
 
 
 def one_at_a_time(ops: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
@@ -22,21 +22,24 @@ def one_at_a_time(ops: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
 
     Other accelerators have queues that run several things at once, and are left alone.
     """
-    work = distinct.where(_device_work(ops), pl.col("device").str.contains("GPU"))
-    work = work.select(
-        "row",
-        "correlation",
-        "start_ns",
-        "end_ns",
-        stream=pl.Series(distinct.codes(work.select(_STREAM))),
-    )
-    work = work[intervals.outer_first(work.select("start_ns", duration_ns=_start - _end))]
-    next_ns = _start.shift(-1).over("stream")
+    # Streams go by numbers here, which take far less memory than their names.
+    firsts, places = distinct.numbered(ops.select("kind", *_STREAM))
+    kinds = ops.select("kind", *_STREAM)[firsts]
+    runs_in_order = is_device_work & pl.col("device").str.contains("GPU")
+    stream = pl.lit(pl.Series(distinct.codes(kinds.select(_STREAM)))).rank("dense")
+    streams = kinds.select(stream=pl.when(runs_in_order).then(stream))["stream"].gather(places)
+    rows = streams.is_not_null().arg_true().to_numpy()
+    rows = rows[
+        intervals.outer_first(ops.select("start_ns", shortness=-_duration)[rows], "shortness")
+    ]
+    rows = rows[intervals.grouped(streams.gather(rows).to_numpy())]
+    work = ops.select("start_ns", end_ns, stream=streams)[rows]
+    next_ns = pl.when(pl.col("stream") == pl.col("stream").shift(-1)).then(_start.shift(-1))
     if not work.select((next_ns < _end).any()).item():
         return ops
     # The branches of one graph launch do run side by side. There the later kernel gives way.
-    launch = pl.col("correlation")
-    has_branch = ((launch == launch.shift(-1)) & (_end.shift(-1) < _end)).over("stream")
+    launch = pl.lit(_correlations(ops).gather(rows))
+    has_branch = (launch == launch.shift(-1)) & (_end.shift(-1) < _end)
     gives_way = (next_ns > _start) & ~has_branch.fill_null(False)
     work = (
         work.with_columns(end_ns=pl.min_horizontal(_end, pl.when(gives_way).then(next_ns)))
@@ -45,14 +48,14 @@ def one_at_a_time(ops: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
         )
         .with_columns(duration_ns=_end - _start)
     )
-    cut_ns = ops["duration_ns"].gather(work["row"]) - work["duration_ns"]
+    cut_ns = ops["duration_ns"].gather(rows) - work["duration_ns"]
     if count := int((cut_ns > ROUNDING_NS).sum()):
         warnings.append(
             f"{units.count(count, 'kernel')} overlapped another on the same stream, or overran "
             f"it; the {units.duration(int(cut_ns.sum()))} in which they did counts only once"
         )
     names = ("start_ns", "duration_ns")
-    return ops.with_columns(ops[name].clone().scatter(work["row"], work[name]) for name in names)
+    return ops.with_columns(ops[name].clone().scatter(rows, work[name]) for name in names)
 
 
 def is_from_before(ops: pl.DataFrame) -> pl.Series:
@@ -61,17 +64,18 @@ def is_from_before(ops: pl.DataFrame) -> pl.Series:
     Such work has no `parent`, and runs before all the work on its stream that has one.
     """
     found = pl.repeat(False, len(ops), eager=True)
-    work = _device_work(ops)
-    work = work.with_columns(has_launch=ops["parent"].gather(work["row"]).is_not_null())
-    if work["has_launch"].all():
+    has_launch = pl.col("parent").is_not_null()
+    if not ops.select((is_device_work & ~has_launch).any()).item():
         return found
-    has_launch = pl.col("has_launch")
+    calls = _correlations(ops)
+    work = ops.select(
+        *_STREAM, "kind", "start_ns", "parent", correlation=calls, row=pl.int_range(pl.len())
+    ).filter(is_device_work)
     first_ns = pl.when(has_launch).then(_start).min()
     precedes = _start < pl.coalesce(first_ns.over(_STREAM), first_ns.over("device"))
     # Where later work lacks its launch too, the profiler loses launches, and order proves nothing.
     # Correlation ids rise in the order of the calls, so they can still tell.
     loses_launches = (~has_launch & ~precedes).any().over(_STREAM)
-    calls = ops.get_column("correlation", default=pl.repeat(None, len(ops), dtype=Int, eager=True))
     first_call = calls.filter(ops.select(is_host).to_series() & (calls > 0)).min()
     has_older_id = pl.col("correlation").is_between(1, pl.lit(first_call, Int), "left")
     return found.scatter(work.filter(precedes & (~loses_launches | has_older_id))["row"], True)
@@ -86,8 +90,7 @@ def with_earlier_work(ops: pl.DataFrame) -> pl.DataFrame:
     return ops.with_columns(phase=pl.when(is_earlier).then(pl.lit(EARLIER)).otherwise(phase))
 
 
-def _device_work(ops: pl.DataFrame) -> pl.DataFrame:
-    correlation = pl.col("correlation") if "correlation" in ops.columns else pl.lit(None, Int)
-    return ops.select(
-        *_STREAM, "kind", "start_ns", end_ns, correlation=correlation, row=pl.int_range(pl.len())
-    ).filter(is_device_work)
+def _correlations(ops: pl.DataFrame) -> pl.Series:
+    return (
+        ops["correlation"] if "correlation" in ops.columns else pl.Series(dtype=Int).clear(len(ops))
+    )

@@ -191,14 +191,15 @@ def nearest(parent: pl.Series, marked: pl.Series) -> pl.Series:
     if not marked.any():
         return pl.repeat(None, len(parent), dtype=pl.Int64, eager=True).alias("")
     is_marked = np.append(marked.fill_null(False).to_numpy(), True)  # Row -1 ends every search.
-    found = np.where(is_marked[:-1], np.arange(len(parent)), as_rows(parent))
-    open_rows = np.flatnonzero(~is_marked[found])
+    found, own = as_rows(parent), np.flatnonzero(is_marked[:-1])
+    found[own] = own
+    open_rows = np.flatnonzero(~is_marked.take(found))
     # Each round doubles the distance covered, so only a cycle can outlast these.
     for _ in range(64):
         if not len(open_rows):
             return as_links(found)
-        found[open_rows] = found[found[open_rows]]
-        open_rows = open_rows[~is_marked[found[open_rows]]]
+        found[open_rows] = further = found.take(found.take(open_rows))
+        open_rows = open_rows[~is_marked.take(further)]
     raise ValueError(_CYCLE)
 
 
@@ -216,7 +217,7 @@ def inherit(parent: pl.Series, values: pl.Series) -> pl.Series:
 
 
 def has_ancestor(parent: pl.Series, marked: pl.Series) -> pl.Series:
-    return nearest(parent, marked).gather(parent).is_not_null()
+    return nearest(parent, marked).is_not_null().gather(parent).fill_null(False)
 
 
 def outermost(parent: pl.Series, marked: pl.Series) -> pl.Series:

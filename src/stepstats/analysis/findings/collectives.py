@@ -17,9 +17,12 @@ MIN_SHARE, MIN_NS = 0.2, 1_000_000
 def exposed(trace: Trace, times: StepTimes) -> Ranked | None:
     columns = [*DEVICE_KEY, "kind", "step", "start_ns", end_ns]
     spans = trace.ops.lazy().filter(kind="collective").select(columns).collect().drop_nulls("step")
-    if spans.is_empty():
-        return None
     spans = intervals.merged(spans, DEVICE_KEY)
+    if (
+        spans.is_empty()
+        or spans.select(intervals.length_ns.sum()).item() < MIN_SHARE * times.observed_ns
+    ):
+        return None
     hidden_ns = communication.overlapped(spans, communication.compute_spans(trace.ops))
     # The others also wait for whichever device comes last, which is another fault.
     rank, device, exposed_ns = (

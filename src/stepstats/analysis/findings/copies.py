@@ -16,10 +16,11 @@ MIN_SHARE, MIN_NS = 0.2, 1_000_000
 
 def with_host(trace: Trace, times: StepTimes) -> Ranked | None:
     columns = [*DEVICE_KEY, "kind", "op", "moved_bytes", "duration_ns", "start_ns", end_ns]
-    work = trace.ops.lazy().filter(is_device_work).select(columns).collect()
-    own = work.filter(copies.crosses_to_host)
-    if own.is_empty():
+    ops = trace.ops.select(columns)
+    own = ops.filter(kind="copy").filter(copies.crosses_to_host)
+    if own.is_empty() or own["duration_ns"].sum() < MIN_SHARE * times.observed_ns:
         return None
+    work = ops.filter(is_device_work)
     busy_ns, others_ns = (
         _observed_ns(rows, times) for rows in (work, work.filter(~copies.crosses_to_host))
     )

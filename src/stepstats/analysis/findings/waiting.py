@@ -108,9 +108,12 @@ def for_launches(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked |
 
 
 def after_syncs(trace: Trace, gaps: pl.DataFrame, observed_ns: int) -> Ranked | None:
-    if gaps.is_empty():
+    gaps = gaps.filter("between_work", pl.col("launched_ns") > pl.col("start_ns"))
+    gaps = _of_pacing_rank(trace, gaps)
+    # No lead can save more than all the gaps that the host caused.
+    if gaps.is_empty() or gaps["idle_ns"].sum() < MIN_SYNCS[0] * observed_ns:
         return None
-    ops, leads, gaps = trace.ops, _lost_leads(trace.ops), _of_pacing_rank(trace, gaps)
+    ops, leads = trace.ops, _lost_leads(trace.ops)
     if not (worst := _worst(trace, _covered_by(leads, gaps), observed_ns, MIN_SYNCS)):
         return None
     leads = leads.filter(_on_device(worst))
@@ -199,9 +202,8 @@ def _lost_leads(ops: pl.DataFrame) -> pl.DataFrame:
 def _covered_by(leads: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:
     """Per device, the `idle_ns` that would go if the host kept its leads.
 
-    Each wait adds to the lead, and each later gap that the host caused uses some of it up.
+    Each wait adds to the lead, and each later one of the host's `gaps` uses some of it up.
     """
-    gaps = gaps.filter("between_work", pl.col("launched_ns") > pl.col("start_ns"))
     events = pl.concat(
         [
             leads.select(*DEVICE_KEY, "lead_ns", time_ns="end_ns"),

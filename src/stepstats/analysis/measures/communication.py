@@ -6,7 +6,7 @@ import polars as pl
 
 from stepstats.analysis.measures import op_costs
 from stepstats.dialects.collectives import is_caller, is_half, is_second_half
-from stepstats.trace import intervals
+from stepstats.trace import distinct, intervals
 from stepstats.trace.intervals import length_ns
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import STEP_KEY, Int, end_ns, is_device_work
@@ -79,22 +79,28 @@ def _apart(spans: pl.DataFrame) -> pl.DataFrame:
 
 def compute_spans(ops: pl.DataFrame) -> pl.DataFrame:
     """Kernels, or in a step that has no accelerator, the host's ops that do not communicate."""
+    firsts, steps = distinct.numbered(ops.select(STEP_KEY))
+    with_device = steps.filter(ops.select(is_device_work).to_series()).unique()
+    computes = ops["kind"] == "kernel"
+    if len(with_device) < len(firsts):
+        computes = computes.zip_with(steps.is_in(with_device.implode()), _computes_on_host(ops))
+    spans = ops.select(*STEP_KEY, "device", "start_ns", end_ns)
+    return spans.filter(computes)
+
+
+def _computes_on_host(ops: pl.DataFrame) -> pl.Series:
     is_communication = pl.col("phase").eq_missing("communication")
     # An op with a collective inside may only be waiting. The other ops inside it still count.
     around = pl.repeat(False, len(ops), eager=True)
     level = ops.select(is_communication | communicates).to_series().arg_true()
     while len(level := ops["parent"].gather(level).drop_nulls().unique()):
         around = around.scatter(level, True)
-    on_host = (_kind == "op") & ~is_communication & ~pl.lit(around)
-    computes = (
-        pl.when(is_device_work.any().over(STEP_KEY)).then(_kind == "kernel").otherwise(on_host)
-    )
-    spans = ops.select(*STEP_KEY, "device", "start_ns", end_ns)
-    return spans.filter(ops.select(computes).to_series())
+    return ops.select((_kind == "op") & ~is_communication & ~pl.lit(around)).to_series()
 
 
 def overlapped(spans: pl.DataFrame, compute: pl.DataFrame) -> pl.Series:
     """How much of each span ran beside `compute`: its own device's, or for the host's, any."""
     on_device = intervals.overlap_ns(spans, compute, ["rank", "device"])
-    on_rank = intervals.overlap_ns(spans, compute, ["rank"])
-    return on_device.zip_with(spans["kind"] == "collective", on_rank)
+    if (is_on_device := spans["kind"] == "collective").all():
+        return on_device
+    return on_device.zip_with(is_on_device, intervals.overlap_ns(spans, compute, ["rank"]))

@@ -40,7 +40,7 @@ def devices(trace: Trace, observed: pl.DataFrame, gaps: pl.DataFrame | None) -> 
 
     def union_ns(chosen: pl.DataFrame, by: list[str]) -> dict[tuple[Any, ...], int]:
         """Each op gets its group as a number, which takes far less memory than the names."""
-        chosen = chosen.with_columns(group=pl.Series(distinct.codes(chosen.select(by))))
+        chosen = chosen.with_columns(group=distinct.numbered(chosen.select(by))[1])
         group = chosen["group"].clear(len(firsts)).scatter(chosen["place"], chosen["group"])
         sums = intervals.union_ns(spans.with_columns(group[of_place]).drop_nulls(), ["group"])
         return _sums(chosen.join(sums, on="group").select(*by, "union_ns"))

@@ -92,11 +92,16 @@ def _empty_graphs(ops: pl.DataFrame) -> pl.DataFrame:
     calls = ops.select("id", *STEP_KEY, "kind", "op", "start_ns").filter(kind="launch")
     graphs = calls.filter(driver.launches_graph(pl.col("op")))
     if len(graphs):
-        work = ops.select(*STEP_KEY, "kind", "parent", "start_ns").filter(is_device_work)
-        has_work = pl.col("id").is_in(work["parent"].drop_nulls().implode())
+        launches = ops["parent"].filter(ops.select(is_device_work).to_series()).drop_nulls()
+        has_launched = pl.repeat(False, len(ops), eager=True).scatter(launches, True)
+        calls, graphs = (
+            rows.with_columns(has_work=has_launched.gather(rows["id"])) for rows in (calls, graphs)
+        )
+        has_work = pl.col("has_work")
         last_ns = calls.filter(has_work).group_by("rank").agg(last_ns=pl.col("start_ns").max())
         # Kernels that name no launch may well be the graph's.
-        strays = work.filter(is_kernel, pl.col("parent").is_null()).drop_nulls("step")
+        strays = ops.select(*STEP_KEY, "kind", "parent", "start_ns")
+        strays = strays.filter(is_kernel, pl.col("parent").is_null()).drop_nulls("step")
         strays = strays.group_by("rank").agg(stray_ns=pl.col("start_ns").max())
         graphs = graphs.join(last_ns, "rank", "left").join(strays, "rank", "left")
         # A profiler that records graphs can still stop before the device gets to the last ones.
@@ -132,17 +137,18 @@ def _step_where_kernels_stop(ops: pl.DataFrame) -> int | None:
     has_kernel = pl.repeat(False, len(ops), eager=True).scatter(
         pl.concat([launches, callers]), True
     )
-    calls = (
-        ops.select(*_ALIKE, "step", "kind", "start_ns", has_kernel=has_kernel)
-        .filter(kind.is_in(["op", "launch"]))
-        .with_columns(
-            is_late=pl.col("start_ns") > pl.col("start_ns").filter("has_kernel").max().over("rank")
-        )
-    )
-    late = calls.filter("is_late")
+    is_call = kind.is_in(["op", "launch"])
+    calls = ops.select(*_ALIKE, "step", "kind", "start_ns", has_kernel=has_kernel)
+    lasts = calls.select("rank", "start_ns").filter(calls.select(is_call)[:, 0] & has_kernel)
+    lasts = distinct.extremes(lasts, ["rank"]).rename({"start_ns": "last_ns"})
+    if lasts.is_empty():
+        return None
+    is_late = pl.col("start_ns") > pl.col("last_ns")
+    late = calls.filter(is_call, pl.col("start_ns") > lasts["last_ns"].min())
+    late = late.join(lasts, on="rank").filter(is_late)
     if len(late) < MIN_LOST:
         return None
-    early = calls.filter(~pl.col("is_late"))
+    early = calls.filter(is_call).join(lasts, on="rank").filter(~is_late)
     reliable = early.group_by(_ALIKE).agg(pl.col("has_kernel").all()).filter("has_kernel")
     usual = early.group_by("rank", "kind").agg(
         per_step=pl.col("has_kernel").sum() / pl.col("step").n_unique()

@@ -266,9 +266,12 @@ def _earlier_end_ns(ops: pl.DataFrame, steps: pl.DataFrame) -> pl.Series:
 
 def _first_launched(ops: pl.DataFrame) -> pl.DataFrame:
     """Of each step's first device work with a launch, `first_ns`, and `queued_ns` before that."""
-    queued_ns = _start - end_ns.gather("parent")
-    if not ops.select(is_device_work.any()).item():
-        ops = ops.clear()
-    work = ops.select(*STEP_KEY, "kind", first_ns=_start, queued_ns=queued_ns)
+    rows = ops.select(is_device_work & pl.col("parent").is_not_null()).to_series().arg_true()
+    work = ops.select(*STEP_KEY, "parent", first_ns=_start)[rows]
+    # Only a row that starts before the one above it can be the first, or one that opens a step.
+    opens = pl.any_horizontal(pl.col(STEP_KEY).ne_missing(pl.col(STEP_KEY).shift()))
+    work = work.filter(opens | (pl.col("first_ns").diff() < 0))
+    launches = ops.select("start_ns", "duration_ns")[work["parent"]].select(end_ns)
+    work = work.with_columns(queued_ns=work["first_ns"] - launches["end_ns"])
     first = pl.col("first_ns", "queued_ns").get(pl.col("first_ns").arg_min())
-    return work.filter(is_device_work).drop_nulls("queued_ns").group_by(STEP_KEY).agg(first)
+    return work.group_by(STEP_KEY).agg(first)

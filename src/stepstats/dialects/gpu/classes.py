@@ -58,10 +58,8 @@ def _of_name(name: pl.Expr) -> pl.Expr:
 
 def of_ops(ops: pl.DataFrame) -> pl.Series:
     """Each op's `kernel_class`. It is null for all but an accelerator's work."""
-    work = ops.select("id", "kind", "op").filter(is_device_work)
-    classes = pl.Series(dtype=Text).clear(len(ops))
-    if work.is_empty():
-        return classes
+    if not ops.select(is_device_work.any()).item():
+        return pl.Series(dtype=Text).clear(len(ops))
     by_kind = pl.col("kind").replace_strict(_OF_KINDS, default=None, return_dtype=Text)
-    found = distinct.each(work, found=pl.coalesce(by_kind, _of_name(pl.col("op"))))
-    return classes.scatter(work["id"], found["found"])
+    found = pl.when(is_device_work).then(pl.coalesce(by_kind, _of_name(pl.col("op"))))
+    return distinct.each(ops, found=found)["found"]

@@ -10,11 +10,14 @@ from stepstats.dialects.pytorch import formulas, signatures
 from stepstats.trace import intervals
 
 
-def with_flops(ops: pl.DataFrame) -> pl.DataFrame:
-    """Add `flops` and `moved_bytes`. Of nested ops with a formula, the outermost has them."""
+def with_flops(ops: pl.DataFrame, names: pl.Series, name_of: pl.Series) -> pl.DataFrame:
+    """Add `flops` and `moved_bytes`. Of nested ops with a formula, the outermost has them.
+
+    `name_of` has each op's place among the distinct `names`.
+    """
     key = ["op", "input_shapes", "signature"]
-    names = [op for op in ops["op"].unique().drop_nulls() if formulas.arithmetic_of(op)]
-    counted = ops.select("id", *key).filter(pl.col("op").is_in(names))
+    counts = pl.Series([bool(op and formulas.arithmetic_of(op)) for op in names], dtype=pl.Boolean)
+    counted = ops.select("id", *key).filter(counts.gather(name_of))
     # A model has few distinct calls, however many ops it runs.
     distinct = counted.select(key).unique()
     costs = pl.DataFrame(

@@ -41,16 +41,18 @@ def of_calls(calls: pl.DataFrame) -> pl.Series:
     return calls.select(signature=pl.when(has_one).then("{" + text + "}")).to_series()
 
 
-def linked(ops: pl.DataFrame) -> pl.Series:
-    """The signatures, with `forward` and `backward` where they are needed. `ops` has `forward`."""
+def linked(ops: pl.DataFrame, names: pl.Series, name_of: pl.Series) -> pl.Series:
+    """The signatures, with `forward` and `backward` where they are needed. `ops` has `forward`.
+
+    `name_of` has each op's place among the distinct `names`.
+    """
     signatures = ops["signature"]
-    names = ops["op"].filter(signatures.is_not_null()).unique()
-    needy = [op for op in names if formulas.needs_forward(op)]
-    if not needy:
+    needs = pl.Series([bool(op and formulas.needs_forward(op)) for op in names], dtype=pl.Boolean)
+    if not (needs.any() and signatures.count()):
         return signatures
     forward = intervals.inherit(ops["parent"], ops["forward"])
     pairs = pl.DataFrame({"backward": ops["id"], "forward": forward})
-    pairs = _checked(ops, pairs.filter(ops["op"].is_in(needy)).drop_nulls())
+    pairs = _checked(ops, pairs.filter(needs.gather(name_of)).drop_nulls())
     calls = ops.select("op", "input_shapes", "signature")
     linked = signatures.clone()
     for own, other in (("backward", "forward"), ("forward", "backward")):

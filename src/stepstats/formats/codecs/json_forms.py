@@ -89,7 +89,7 @@ class Decoder:
             parts = self._forms.parts(events)
         except json_events.BAD_JSON:
             # What seemed to start an event may have been inside one.
-            texts = msgspec.json.decode(b"[%b]" % events[:-1], type=list[msgspec.Raw])
+            texts = msgspec.json.decode(b"[%b]" % bytes(events[:-1]), type=list[msgspec.Raw])
             ends = np.cumsum([len(text) + 1 for text in texts[:-1]], dtype=int)
             parts = self._forms.parts(memoryview(b",".join([*texts, b""])), np.append(0, ends))
         for table, columns in parts.items():
@@ -226,7 +226,7 @@ class _Forms(dict[bytes, int]):
     def _column(self, events: _Events, uses: Ints, is_time: bool) -> Ints:
         numbers, constants = self._uses[uses]
         if not numbers.any():
-            return constants.copy()
+            return np.ascontiguousarray(constants)
         numbers = numbers + events.first_numbers
         ends = events.starts + self._number_ends[numbers][0]
         lengths, digits, decimals, signs = self._shapes.facts[self._number_shapes[numbers][0]]
@@ -239,7 +239,8 @@ class _Forms(dict[bytes, int]):
                 values += np.rint(fractions * 1000 / _POWERS.take(decimals)).astype(np.int64)
         else:
             is_odd = decimals > 0
-        values = values * signs + constants
+        values *= signs
+        values += constants
         for at in np.flatnonzero(is_odd | (signs == 0)).tolist():
             text = events.text[ends[at] - lengths[at] : ends[at]].tobytes()
             values[at] = _time_ns(text) if is_time else _integer(text)

@@ -82,9 +82,11 @@ def _words(text: Text, ends: Ints, counts: Ints) -> Words:
     """The `counts` bytes before each of `ends`, up to a word, with zeros before them."""
     every = np.ndarray(len(text) - _WORD_BYTES + 1, "<u8", text.data, strides=(1,))
     starts = ends - _WORD_BYTES
-    found: Words = every[np.maximum(starts, 0)]
-    early = np.flatnonzero(starts < 0)
-    found[early] <<= (8 * np.minimum(-starts[early], _WORD_BYTES - 1)).view(np.uint64)
+    if starts.min(initial=0) >= 0:
+        found: Words = every[starts]
+    else:
+        missing_bytes = np.clip(-starts, 0, _WORD_BYTES - 1)
+        found = every[np.maximum(starts, 0)] << (8 * missing_bytes).view(np.uint64)
     found &= _LAST_BYTES.take(counts, mode="clip")
     return found
 
@@ -118,4 +120,5 @@ def _flags(bits: Words) -> NDArray[np.uint8]:
 def _set_bits(bits: Words) -> Ints:
     used = np.flatnonzero(bits != 0)
     places = np.flatnonzero(_flags(bits[used]).view(bool))
-    return used[places >> 6] << 6 | places & 63
+    found: Ints = used[places >> 6] << 6 | places & 63
+    return found

@@ -120,8 +120,8 @@ def decode(source: Source, drop_odd_names: bool = False) -> Events:
             numbers = e.ts, e.dur, a.correlation, a.sequence, external_id
             return json_forms.Row(spans, _call(e, a), numbers)
         if e.ph in "iI" and e.name in ("[memory]", "[OutOfMemory]"):
-            numbers = e.ts, a.address, a.delta_bytes, a.counter_bytes, a.reserved_bytes
-            return json_forms.Row(memory, (e.name, e.tid, a.device_type, a.device_id), numbers)
+            sizes = e.ts, a.address, a.delta_bytes, a.counter_bytes, a.reserved_bytes
+            return json_forms.Row(memory, (e.name, e.tid, a.device_type, a.device_id), sizes)
         if e.ph == "C":
             series = bytes(_COUNTER_EVENT.decode(text).args)
             return json_forms.Row(counters, (e.name, e.pid, series), [e.ts])

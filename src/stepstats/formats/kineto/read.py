@@ -61,9 +61,10 @@ def read(source: Source) -> Trace:
     ops = step_finding.without_closing_syncs(export.take_events(steps), steps)
     ops = stacks.placed(ops, export.take_frames())
     ops = pytorch_ops.to_ops(ops)
+    ops = ops.drop("external_id", "sequence", "forward_thread", "forward", "input_values")
     ops = streams.with_earlier_work(compiler.outside_the_model(ops))
     tables: dict[str, Table] = {"steps": steps, "edges": stream_waits(ops)}
-    memory = None
+    ops, memory = ops.drop("correlation", "wait_on_stream", "wait_on_record"), None
     if export.has_memory:
         memory, failures = export.memory_events(ops)
         tables |= _memory_tables(memory, failures, ops, steps)
@@ -130,7 +131,8 @@ class Export:
         spans, self._spans = self._spans, self._spans.clear()
         spans = _among(spans, self._calls, ~meanings.is_step_marker)
         spans = spans[intervals.outer_first(spans)]
-        rows = _joined(_in_steps(spans, self._calls, steps), self._calls.select(_OP_COLUMNS))
+        spans = _in_steps(spans, self._calls, steps)
+        rows = _joined(spans, self._calls.select(_OP_COLUMNS))
         return compiler.without_traced_ops(streams.one_at_a_time(rows, self.warnings))
 
     def take_frames(self) -> pl.DataFrame:
@@ -190,11 +192,15 @@ def _on_clock(rows: pl.DataFrame, base_ns: int, warnings: list[str]) -> pl.DataF
 
 
 def _among(spans: pl.DataFrame, calls: pl.DataFrame, wanted: pl.Expr) -> pl.DataFrame:
-    return spans.filter(calls.select(wanted).to_series().gather(spans["call"]))
+    is_wanted = calls.select(wanted.fill_null(False)).to_series().gather(spans["call"])
+    return spans if is_wanted.all() else spans.filter(is_wanted)
 
 
 def _joined(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    return distinct.beside(spans.drop("call"), calls, spans["call"])
+    # Without the calls that go unused, more columns have one value, and so take no memory.
+    is_used = np.bincount(spans["call"].to_numpy(), minlength=len(calls)) > 0
+    places = pl.Series(is_used.cumsum() - is_used, dtype=pl.UInt32).gather(spans["call"])
+    return distinct.beside(spans.drop("call"), calls.filter(pl.Series(is_used)), places)
 
 
 def _classified(calls: pl.DataFrame, accelerator: str, warnings: list[str]) -> pl.DataFrame:
@@ -226,7 +232,8 @@ def _in_steps(spans: pl.DataFrame, calls: pl.DataFrame, steps: pl.DataFrame) -> 
     is_range = (calls["kind"] == "range").gather(spans["call"])
     around = (pl.lit(is_range) & (end_ns >= next_end_ns)).fill_null(False)
     step = steps["step"].gather((following - 1).clip(lower_bound=0))
-    return spans.with_columns(step).filter(~around)
+    spans, is_around = spans.with_columns(step), spans.select(around).to_series()
+    return spans.filter(~is_around) if is_around.any() else spans
 
 
 def stream_waits(ops: pl.DataFrame) -> pl.DataFrame:

@@ -10,6 +10,8 @@ FRAME_COLUMNS = ["lane", "module", "function"]
 
 def placed(ops: pl.DataFrame, frames: pl.DataFrame) -> pl.DataFrame:
     """Add `module` to `ops` and fill in `line`, from the python_function events around each."""
+    if frames.is_empty():
+        return ops.with_columns(module=pl.lit(None, pl.String))
     modules = _with_paths(frames.drop_nulls("module"))
     functions = frames.drop_nulls("function").rename({"function": "value"})
     return ops.with_columns(

@@ -1,10 +1,11 @@
 """PyTorch's memory events, which name an address, as buffers with lifetimes."""
 
+import numpy as np
 import polars as pl
 
 from stepstats.dialects.pytorch.devices import allocator_name
 from stepstats.formats import clock
-from stepstats.trace import distinct, lifetimes
+from stepstats.trace import distinct, intervals, lifetimes
 
 _NEVER_NS = 2**63 - 1
 _PLACE = ["device", "address"]
@@ -114,11 +115,14 @@ def _with_unreported_frees(events: pl.DataFrame, census: pl.DataFrame) -> pl.Dat
 
 def _paired(events: pl.DataFrame, census: pl.DataFrame) -> pl.DataFrame:
     delta = pl.col("delta_bytes")
-    place = pl.Series(distinct.codes(events.select(_PLACE)))
+    places = distinct.codes(events.select(_PLACE))
+    by_place = intervals.grouped(places)
     # Whatever comes next at an address ends the buffer: its free, or if that was lost, a reuse.
-    events = events.with_columns(
-        next_order=pl.col("order").shift(-1).over(place), is_first=place.is_first_distinct()
-    ).with_columns(next_ns=pl.col("time_ns").gather("next_order"))
+    follows = np.flatnonzero(np.diff(places[by_place]) == 0)
+    next_order, is_first = np.full(len(events), -1), np.ones(len(events), bool)
+    next_order[by_place[follows]], is_first[by_place[follows + 1]] = by_place[follows + 1], False
+    events = events.with_columns(next_order=intervals.as_links(next_order), is_first=is_first)
+    events = events.with_columns(next_ns=pl.col("time_ns").gather("next_order"))
     # Orders are spread out so that a free which was lost fits in before the reuse.
     made = events.filter(delta > 0).select(
         *_PLACE,

@@ -38,13 +38,16 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     per argument. Without a `signature`, the formulas have only the shapes to go by.
     """
     ops = waits.with_waits(events).with_columns(id=pl.int_range(pl.len()))
-    ops = ops.hstack(_by_distinct(ops["op"], **meanings.TRAITS))
-    ops = ops.hstack(_by_distinct(ops["kind"], **_KIND_TRAITS))
+    # A kernel's name is long, so each op's is read only this once.
+    names, name_of = _numbered(ops["op"])
+    traits = names.to_frame().select(**meanings.TRAITS)
+    ops = ops.with_columns(*distinct.spread(traits, name_of), name_number=name_of)
+    ops = ops.with_columns(_by_distinct(ops["kind"], **_KIND_TRAITS))
     ops = ops.with_columns(parent=_parents(ops))
     # Work on a device is part of the step that launched it, however late it runs.
-    ops = ops.with_columns(
-        step=pl.when(~_on_host).then(pl.col("step").gather("parent")).fill_null(pl.col("step"))
-    )
+    if not ops["on_host"].all():
+        step = pl.col("step")
+        ops = ops.with_columns(pl.when(~_on_host).then(step.gather("parent")).fill_null(step))
     backward_root = intervals.nearest(ops["parent"], ops.select(_is_backward_root(ops))[:, 0])
     forward = _forward_ops(ops)
     redone = _until_backward(ops, recompute.starts(ops, backward_root), backward_root)
@@ -56,19 +59,22 @@ def to_ops(events: pl.DataFrame) -> pl.DataFrame:
     )
     node = intervals.outermost(ops["parent"], ops["on_host"] & ops["is_node"])
     phase = _phases(ops, backward_root, forward, node, redone)
-    phase = phase.set(_offloads(ops, phase, node), "other")
+    phase = phase.scatter(_offloads(ops, phase, node).arg_true(), "other")
     # A collective serves many modules, and only happens to start in the hook of one.
     communicates = phase == "communication"
-    ops = ops.with_columns(
-        module=ops["module"].set(communicates, None),
-        line=own_line.zip_with(communicates, ops["line"]),
-        phase=phase,
-        placement=_placements(ops, node),
-        forward=forward,
-    )
+    if communicates.any() and ops["module"].count():
+        ops = ops.with_columns(ops["module"].set(communicates, None))
+    if communicates.any() and own_line.count():
+        ops = ops.with_columns(line=own_line.zip_with(communicates, ops["line"]))
+    ops = ops.with_columns(phase=phase, placement=_placements(ops, node), forward=forward)
+    del backward_root, node
     ops = ops.with_columns(node=_node_names(ops)).drop(*meanings.TRAITS, *_KIND_TRAITS)
-    signature = signatures.linked(ops) if "signature" in ops.columns else pl.lit(None, pl.String)
-    return flops.with_flops(ops.with_columns(signature=signature))
+    ops = ops.with_columns(phase=_PHASES.categories.gather(phase.to_physical()))
+    if "signature" in ops.columns:
+        ops = ops.with_columns(signature=signatures.linked(ops, names, name_of))
+    else:
+        ops = ops.with_columns(signature=pl.lit(None, pl.String))
+    return flops.with_flops(ops.drop("name_number"), names, name_of)
 
 
 def allocating_ops(ops: pl.DataFrame, op_id: pl.Series) -> pl.Series:
@@ -104,18 +110,22 @@ def _by_distinct(texts: pl.Series, **columns: pl.Expr) -> pl.DataFrame:
 
 
 def _parents(ops: pl.DataFrame) -> pl.Series:
-    host = ops.select("id", "start_ns", "duration_ns", "lane")
-    host = host.filter(ops["on_host"])
-    nested = host["id"].gather(intervals.nest(host, ["lane"]))
-    parent = _spread(nested, host["id"], len(ops))
+    host = ops.select("id", "start_ns", "duration_ns", "lane").filter(ops["on_host"])
+    parent = intervals.nest(host, ["lane"])
+    if len(host) < len(ops):
+        parent = _spread(host["id"].gather(parent), host["id"], len(ops))
 
     def filled(parent: pl.Series, rows: pl.Series, key: str, among: str) -> pl.Series:
         """Give those of `rows` that have no parent the first row `among` with their `key`."""
         keys = ops.select("id", key)
-        orphans = keys.filter(rows & parent.is_null())
-        targets = keys.filter(ops[among] & (ops[key] > 0) & ops[key].is_in(orphans[key].implode()))
-        found = orphans.join(targets.group_by(key).agg(parent=pl.col("id").min()), on=key)
-        return parent.scatter(found["id"], found["parent"])
+        orphans = keys.filter(rows & parent.is_null() & (ops[key] > 0))
+        if orphans.is_empty():
+            return parent
+        targets = keys.filter(ops[among] & (ops[key] > 0)).sort(key, maintain_order=True)
+        # Keys rise with time, so searching is quicker than joining.
+        at = np.searchsorted(targets[key].to_numpy(), orphans[key].to_numpy())
+        found = pl.concat([targets, targets.clear(1)])[at]
+        return parent.scatter(orphans["id"], found["id"].set(found[key] != orphans[key], None))
 
     parent = filled(parent, ~ops["on_host"], "correlation", among="is_call")
     return filled(parent, ~ops["on_host"] | ops["is_call"], "external_id", among="is_op")
@@ -217,7 +227,8 @@ def _in_forward(
 def _communicates(ops: pl.DataFrame, backward_root: pl.Series) -> pl.Series:
     """Whether each op starts, prepares, carries out or waits for a collective."""
     marked = ops["communicates"] & ~ops["spans_collective"] | (ops["kind"] == "collective")
-    marked |= ops["lane"].is_in(waits.communication_lanes(ops).implode())
+    if len(lanes := waits.communication_lanes(ops)):
+        marked |= ops["lane"].is_in(lanes.implode())
     # DDP's hook, which may compress a bucket, runs last in the op that stores a gradient.
     starts = ops["parent"].filter(
         ops["communicates"] & ops["stores_gradient"].gather(ops["parent"])
@@ -248,15 +259,19 @@ def _offloads(ops: pl.DataFrame, phase: pl.Series, node: pl.Series) -> pl.Series
 
 def _on_autograd_thread(ops: pl.DataFrame, backward_root: pl.Series) -> pl.Series:
     """On an accelerator, PyTorch runs the backward pass on threads that do nothing else."""
+    if not backward_root.count():
+        return backward_root.is_not_null()
     leads = recompute.records_gradients | pl.col("optimizes") | pl.col("loads_data")
+    signs = ops.select("lane", "on_host", backward=backward_root.is_not_null(), leads=leads)
+    firsts, places = distinct.numbered(signs)
     lanes = (
-        ops.select("lane", "on_host", backward=backward_root.is_not_null(), leads=leads)
+        signs[firsts]
         .filter("on_host")
         .group_by("lane")
         .agg(pl.col("backward").any(), leads=(pl.col("leads") & ~pl.col("backward")).any())
         .filter("backward", ~pl.col("leads"), pl.col("leads").any())
     )
-    return ops["lane"].is_in(lanes["lane"].implode())
+    return signs[firsts]["lane"].is_in(lanes["lane"].implode()).gather(places)
 
 
 def _phases(
@@ -292,22 +307,25 @@ def _phases(
     node = node.fill_null(ops["id"])
     has_gradient = node.is_in(node.gather(forward.drop_nulls()).implode())
     # With no modules to go by, forward is what comes before the step's last backward op.
-    start = pl.col("start_ns")
-    last_backward_ns = pl.when(pl.col("marked") == "backward").then(start).max().over("step")
-    early = start.gather(node) < last_backward_ns.fill_null(2**62)
-    unnamed = pl.col("module").is_null().all().over("step")
+    backward_ns = pl.when(pl.lit(marked) == "backward").then("start_ns")
+    steps = ops.select("step", backward_ns=backward_ns, named=pl.col("module").is_not_null())
+    steps = distinct.extremes(steps.cast(pl.Int64), ["step"]).sort("step")
+    steps = steps.select(
+        "step", pl.when(pl.col("named") == 0).then(pl.col("backward_ns").fill_null(2**62))
+    )
+    until_ns = steps["backward_ns"].gather(steps["step"].search_sorted(ops["step"]))
+    early = (ops["start_ns"].gather(node) < until_ns).fill_null(False)
     launched_by_nothing = ~_on_host & pl.col("parent").is_null()
-    guess = (has_gradient | unnamed & early) & ~launched_by_nothing
+    guess = pl.lit(has_gradient | early) & ~launched_by_nothing
     fallback = pl.when(guess).then(phase("forward")).otherwise(phase("other"))
-    phases = ops.with_columns(marked=marked).select(pl.coalesce("marked", fallback)).to_series()
-    return _PHASES.categories.gather(phases.to_physical())
+    return ops.select(pl.coalesce(pl.lit(marked), fallback)).to_series()
 
 
-def _placements(ops: pl.DataFrame, node: pl.Series) -> pl.Series:
+def _placements(ops: pl.DataFrame, node: pl.Series) -> pl.Series | pl.Expr:
     """The accelerator that an op, or the dataflow `node` around it, launched work on."""
     work = ops.select("device", node=node).filter(ops["is_device_work"] & node.is_not_null())
     if work.is_empty():
-        return ops["device"]
+        return pl.col("device")
     targets = work.group_by("node").agg(pl.col("device").max())
     target = _spread(targets["device"], targets["node"], len(ops)).gather(node)
     return target.zip_with(ops["on_host"] & target.is_not_null(), ops["device"])
@@ -315,10 +333,16 @@ def _placements(ops: pl.DataFrame, node: pl.Series) -> pl.Series:
 
 def _node_names(ops: pl.DataFrame) -> pl.Series:
     """Names as TensorFlow gives them: valid in a GraphDef, and the same in every step."""
+    keys = ops.select(pl.col("phase").to_physical(), "module", "name_number")
+    firsts, of_part = distinct.numbered(keys)
     parts = ops.select("phase", "module", "op")
-    firsts, of_part = distinct.numbered(parts)
-    prefix = pl.col("phase").replace_strict(
-        {"backward": "gradients/", "recompute": "recompute/", "optimizer": "optimizer/"}, default=""
+    prefix = (
+        pl.col("phase")
+        .cast(pl.String)
+        .replace_strict(
+            {"backward": "gradients/", "recompute": "recompute/", "optimizer": "optimizer/"},
+            default="",
+        )
     )
     scope = pl.col("module").str.replace(r" \(self\)$", "").str.replace_all(".", "/", literal=True)
     half = _MAX_SCOPE_LENGTH // 2
@@ -345,7 +369,10 @@ def _node_names(ops: pl.DataFrame) -> pl.Series:
         .explode("turn", empty_as_null=False)
         .select(pl.when(turn == 0).then("base").otherwise(pl.format("{}-{}", "base", turn)))
     )
-    name_of = pl.Series((counts.cumsum() - counts)[base_of] + turn_of)
+    turn_of += (counts.cumsum() - counts)[base_of]
+    name_of = pl.Series(turn_of)
+    if ops["on_host"].all():
+        return names.to_series().gather(name_of)
     # Device work goes by the name of the op that launched it.
     launcher = intervals.nearest(ops["parent"], ops["is_op"])
     namer = ops["id"].zip_with(ops["on_host"] | launcher.is_null(), launcher)

@@ -19,9 +19,9 @@ def starts(ops: pl.DataFrame, backward_root: pl.Series) -> pl.Series:
     """
     none = pl.repeat(False, len(ops), eager=True)
     in_backward = backward_root.is_not_null()
-    calls_module = ops["module"].is_not_null() & ops["module"].ne_missing(
-        ops["module"].gather(backward_root)
-    )
+    calls_module = ops["module"].is_not_null()
+    if calls_module.any():
+        calls_module &= ops["module"].ne_missing(ops["module"].gather(backward_root))
     records = ops.select(records_gradients).to_series().fill_null(False)
     signs = in_backward & (calls_module | records)
     if not signs.any():

@@ -14,7 +14,7 @@ MIN_WAIT_NS = 100_000
 def communication_lanes(events: pl.DataFrame) -> pl.Series:
     """The threads that only carry out collectives. Any other has to call for one first."""
     is_transfer = pl.col("kind") == "transfer"
-    lanes = events["lane"].filter(events["kind"] == "transfer").unique()
+    lanes = events.select("lane", "kind").filter(is_transfer)["lane"].unique()
     if lanes.is_empty():
         return lanes
     own = events.select("lane", "kind", "start_ns").filter(pl.col("lane").is_in(lanes.implode()))
