@@ -177,15 +177,20 @@ class Run:
             if not (path := self.file(*INPUTS[name][:2])):
                 continue
             summary_s, _ = self.ours("summary", path)
+            out = self.scratch / name
             others = {
-                **{command: [] for command in ("top", "memory", "path", "roofline")},
-                "whatif": ["--speedup", "*=2"],
-                "diff": [path],
-                "report": ["-o", self.scratch / f"{name}.html"],
+                **{command: [path] for command in ("top", "memory", "path", "roofline", "plan")},
+                "whatif": [path, "--speedup", "*=2"],
+                "diff": [path, path],
+                # What `fit` costs does not depend on whether the two differ.
+                "fit": [f"1={path}", f"2={path}", "--at", "4"],
+                "query": [path, "SELECT op, sum(self_ns) FROM ops GROUP BY op"],
+                "report": [path, "-o", out.with_suffix(".html")],
+                "convert": [path, "--to", "chrome", "-o", out.with_suffix(".json")],
             }
-            if name == "gpu":
-                del others["memory"]
-            times = {one: cost(*OURS, one, path, *rest)[0] for one, rest in others.items()}
+            # That trace has no memory records.
+            skipped = ("memory", "plan", "fit") if name == "gpu" else ()
+            times = {one: cost(*OURS, one, *others[one])[0] for one in others if one not in skipped}
             listed = ", ".join(f"{one} {times[one] / summary_s:.1f}x" for one in times)
             print(f"{name}, against summary's {summary_s:.1f} s: {listed}")
 

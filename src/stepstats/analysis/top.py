@@ -121,7 +121,9 @@ def grouped(trace: Trace, costs: pl.DataFrame, by: str) -> pl.DataFrame:
         )
     elif by == "module":
         own = op_costs.by_name(costs, op_costs.module_names(ops))
-        rows = _with_rate_of_part(_with_submodules(own))
+        summed = [name for name in ("count", "total_ns", *op_costs.SUMMED) if name != "self_ns"]
+        rows = with_submodules(own.with_columns(total_ns="self_ns"), summed)
+        rows = _with_rate_of_part(rows.with_columns(pl.col("self_ns").fill_null(0)))
     elif by in ("op", "node"):
         named = _named(ops, costs, ops[by].fill_null(f"(no {by})").gather(costs["owner"]))
         rows = own_flops.summed(own_flops.added(trace, named), ["name"], own_ns, "total_ns")
@@ -139,10 +141,10 @@ def _named(ops: pl.DataFrame, costs: pl.DataFrame, names: pl.Series) -> pl.DataF
     return costs.with_columns(name=names, total_ns=pl.col("duration_ns") * counted)
 
 
-def _with_submodules(own: pl.DataFrame) -> pl.DataFrame:
-    """Add each module's figures to all those above it. Only `self_ns` stays its own."""
+def with_submodules(own: pl.DataFrame, summed: list[str]) -> pl.DataFrame:
+    """For a row of each module's `name`: add its `summed` columns to those of all above it."""
     above = pl.col("name").str.replace(LAST_SEGMENT, "")
-    rows = added = own.with_columns(total_ns="self_ns", above=above)
+    rows = added = own.with_columns(above=above)
     # Modules that ran no op of their own get a row too.
     while len(added):
         added = added.select(name=pl.col("above").unique()).filter(pl.col("name") != "")
@@ -150,10 +152,7 @@ def _with_submodules(own: pl.DataFrame) -> pl.DataFrame:
         rows = pl.concat([rows, added], how="diagonal")
     places = rows.select(above="name", parent=pl.int_range(pl.len())).filter(pl.col("above") != "")
     parent = rows.join(places, on="above", how="left", maintain_order="left")["parent"]
-    summed = [name for name in ("count", "total_ns", *op_costs.SUMMED) if name != "self_ns"]
-    return rows.drop("above").with_columns(
-        pl.col("self_ns").fill_null(0), *intervals.subtree_sums(parent, rows.select(summed))
-    )
+    return rows.drop("above").with_columns(*intervals.subtree_sums(parent, rows.select(summed)))
 
 
 def _with_rate_of_part(rows: pl.DataFrame) -> pl.DataFrame:

@@ -128,5 +128,9 @@ def by_name(costs: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
 
 
 def sums() -> list[pl.Expr]:
-    known = (pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()) for name in SUMMED)
-    return [pl.col("count").sum(), *known]
+    return [pl.col("count").sum(), *map(known_sum, SUMMED)]
+
+
+def known_sum(column: str) -> pl.Expr:
+    """Null if no row has a value."""
+    return pl.when(pl.col(column).count() > 0).then(pl.col(column).sum())

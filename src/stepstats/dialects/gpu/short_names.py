@@ -1,6 +1,7 @@
 """C++ kernel names, cut down to what tells them apart."""
 
 import re
+from functools import lru_cache
 
 _LENGTH = re.compile(r"(?<![SiLT\d])\d{1,3}(?=[A-Za-z_])")
 _NAMESPACES = re.compile(r"(?:\(anonymous namespace\)::|\w+::)+")
@@ -14,6 +15,7 @@ _LAUNCHER = re.compile(r"Kernel\d?|device_kernel|kentry")
 _ARGUMENT = re.compile(r"[A-Z]\w+|cutlass_\w+")
 
 
+@lru_cache(maxsize=4096)
 def short_kernel_name(name: str) -> str:
     """'vectorized_elementwise_kernel<MulFunctor>' for a few hundred characters of template.
 

@@ -66,18 +66,23 @@ def _with_devices(ops: pl.DataFrame, *tables: pl.DataFrame) -> list[pl.DataFrame
 
 def read_by(edges: pl.DataFrame, tensors: pl.DataFrame) -> pl.Series:
     """The buffer behind each edge's tensor."""
+    return tensors["allocation"].gather(rows_read_by(edges, tensors))
 
-    def port(op: str) -> pl.Expr:
-        return (pl.col(op).cast(pl.Int64) * 2**31 + pl.col("slot")).alias("port")
 
-    if edges.is_empty():
-        return edges["allocation"]
-    known = tensors.select(port("op_id"), "allocation").drop_nulls().sort("port")
+def rows_read_by(edges: pl.DataFrame, tensors: pl.DataFrame) -> pl.Series:
+    """The row of each edge's tensor, or null."""
+    if edges.is_empty() or tensors.is_empty():
+        return pl.repeat(None, len(edges), dtype=pl.Int64, eager=True)
+
+    def ports(rows: pl.DataFrame, op: str) -> Ints:
+        port = pl.col(op).cast(pl.Int64) * 2**31 + pl.col("slot")
+        return rows.select(port.fill_null(-1)).to_series().to_numpy()
+
+    known, wanted = ports(tensors, "op_id"), ports(edges, "producer")
     # Edges come in nearly the order of their tensors, which makes a search quicker than a join.
-    wanted = edges.select(port("producer").fill_null(-1)).to_series().to_numpy()
-    ports = np.append(known["port"].to_numpy(), 2**63 - 1)
-    places = np.searchsorted(ports, wanted)
-    return known["allocation"].gather(as_links(np.where(ports[places] == wanted, places, -1)))
+    order = np.argsort(known, kind="stable")
+    rows = order[np.searchsorted(known[order], wanted).clip(max=len(known) - 1)]
+    return as_links(np.where((known[rows] == wanted) & (wanted >= 0), rows, -1))
 
 
 def _matched(one: pl.DataFrame, other: pl.DataFrame) -> Ints:

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
+import numpy as np
 import polars as pl
 
 from stepstats.dialects.tensorflow import flops, lanes
 from stepstats.formats import counters
 from stepstats.formats.runmetadata import labels
-from stepstats.formats.runmetadata.buffers import read_by
+from stepstats.formats.runmetadata.buffers import read_by, rows_read_by
 from stepstats.formats.runmetadata.edges import Edges
 from stepstats.messages import GraphDef
-from stepstats.trace.schema import Int, Text
+from stepstats.trace.schema import Text
 from stepstats.trace.tables import Table
 
 
@@ -44,12 +45,15 @@ def _inputs(
 ) -> pl.DataFrame:
     """An input with no record has no edge. Positions are then unknown, so the op gets no rows."""
     data = edges().filter(~pl.col("control")).select("producer", "slot", op_id="consumer")
-    data = data.filter(pl.len().over("op_id") == pl.lit(labels.arity(listed)).gather("op_id"))
-    made = tensors.select(pl.col("op_id").alias("producer"), "slot", "dtype", "shape")
-    return (
-        data.with_columns(position=pl.int_range(pl.len()).over("op_id"))
-        .join(made.cast({"producer": Int, "slot": Int}), on=["producer", "slot"])
-        .sort("op_id", "position")
+    op_id = pl.col("op_id")
+    # An op's edges lie together, in the order of its inputs.
+    first = (pl.int_range(pl.len()) * op_id.ne_missing(op_id.shift())).cum_max()
+    counts = np.bincount(data["op_id"].to_numpy(), minlength=len(listed))
+    is_whole = (labels.arity(listed) == pl.Series(counts)).gather(data["op_id"])
+    data = data.with_columns(position=pl.int_range(pl.len()) - first).filter(is_whole)
+    made = rows_read_by(data, tensors)
+    return data.with_columns(tensors[name].gather(made) for name in ("dtype", "shape")).filter(
+        made.is_not_null()
     )
 
 

@@ -65,7 +65,7 @@ def of(trace: Trace, costs: pl.DataFrame, origin_ns: int, thinned: list[str]) ->
     ops = _flowing(trace, costs, edges, origin_ns)
     flow = Dataflow(
         dict(ops.select("id", pl.col("module").fill_null("")).iter_rows()),
-        sorted(set(edges["producer", "consumer"].iter_rows())),
+        edges["producer", "consumer"].unique().sort(pl.all()).rows(),
     )
     root, is_whole = flow.tree(MAX_BOXES)
     if not is_whole:
@@ -190,10 +190,11 @@ def _boxes(
         .drop("box")
     )
     # A module's only call also has the ops that pass nothing on, as it has in the other views.
-    totals = _module_times(trace, costs)
+    totals = _module_times(trace, costs, [box.module for box, _ in nested])
     sizes: Counter[str] = Counter()
     for module, count in ops.drop_nulls("module").group_by("module").len().iter_rows():
-        sizes.update(dict.fromkeys(prefixes(module), count))
+        for outer in prefixes(module):
+            sizes[outer] += count
     boxes = []
     for (box, parent), row in zip(nested, sums.to_dicts(), strict=True):
         if box.kind == "call" and len(box.ops) == sizes[box.module]:
@@ -208,8 +209,11 @@ def _boxes(
     return boxes
 
 
-def _module_times(trace: Trace, costs: pl.DataFrame) -> dict[str, dict[str, int]]:
-    rows = top.grouped(trace, costs, "module").filter(pl.col("forward_ns") > 0)
+def _module_times(
+    trace: Trace, costs: pl.DataFrame, modules: list[str]
+) -> dict[str, dict[str, int]]:
+    rows = top.grouped(trace, costs, "module")
+    rows = rows.filter(pl.col("forward_ns") > 0, pl.col("name").is_in(modules))
     return {
         name: {"forward_ns": forward_ns, "backward_ns": backward_ns}
         for name, forward_ns, backward_ns in rows["name", "forward_ns", "backward_ns"].iter_rows()

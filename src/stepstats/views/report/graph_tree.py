@@ -11,6 +11,7 @@ import heapq
 import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import repeat
 
 # More boxes than this side by side are put into numbered parts.
 MAX_SIBLINGS = 40
@@ -69,7 +70,8 @@ class Dataflow:
         """Each op as late as it can be, so that a constant or a weight stands by what reads it."""
         height: dict[int, int] = {}
         for op in self._modules:
-            height[op] = 1 + max((height.get(other, 0) for other in self._inputs[op]), default=0)
+            inputs = self._inputs[op]
+            height[op] = 1 + max(map(height.get, inputs, repeat(0))) if inputs else 1
         is_read = {other for inputs in self._inputs.values() for other in inputs}
         order, seen = [], set()
         stack = [(op, False) for op in sorted(self._modules, key=is_read.__contains__)][::-1]
@@ -81,8 +83,9 @@ class Dataflow:
                 seen.add(op)
                 stack.append((op, True))
                 # The longest chain of inputs is taken first, or of equal ones the earliest.
-                inputs = sorted(self._inputs[op], key=lambda other: (height[other], -other))
-                stack += [(other, False) for other in inputs]
+                if len(inputs := self._inputs[op]) > 1:
+                    inputs = sorted(inputs, key=lambda other: (height[other], -other))
+                stack += zip(inputs, repeat(False))
         return order
 
     def _children(self, box: Box) -> list[Box]:
@@ -124,11 +127,12 @@ class Dataflow:
         names = list(members)
         place = {name: index for index, name in enumerate(names)}
         # How many inputs from other owners each op, and each owner, still waits for.
-        op_waits = {
-            op: sum(owners.get(other, owner) != owner for other in self._inputs[op])
-            for op, owner in owners.items()
-        }
-        waits = {name: sum(op_waits[op] for op in ops) for name, ops in members.items()}
+        op_waits, waits = dict.fromkeys(owners, 0), dict.fromkeys(names, 0)
+        for op, owner in owners.items():
+            for other_op in self._inputs[op]:
+                if owners.get(other_op, owner) != owner:
+                    op_waits[op] += 1
+                    waits[owner] += 1
         ready = [place[name] for name in names if not waits[name]]
         left, runs = deque(owners), []
         while left:

@@ -7,7 +7,7 @@ import polars as pl
 from stepstats.analysis import top
 from stepstats.analysis.measures import missing_kernels, op_costs, own_flops, repeats
 from stepstats.dialects.gpu.short_names import short_kernel_name
-from stepstats.trace import scopes
+from stepstats.trace import distinct, scopes
 from stepstats.trace.model import Trace
 from stepstats.views.report.thinning import capped
 
@@ -58,17 +58,16 @@ class OpRow(TypedDict):
 def modules(trace: Trace, costs: pl.DataFrame, thinned: list[str]) -> list[Module]:
     if trace.ops["module"].is_null().all():
         return []
-    rows = None
+    figures = {}
     for phase in ("all", "forward", "backward"):
         counted = pl.lit(True) if phase == "all" else pl.col("phase").eq_missing(phase)
-        masked = costs.with_columns(pl.col("self_ns", "device_ns", "allocated_bytes") * counted)
-        sums = top.grouped(trace, masked, "module").select(
-            "name",
-            pl.coalesce("device_ns", "total_ns").alias(f"{phase}_ns"),
-            pl.col("allocated_bytes").alias(f"{phase}_bytes"),
-        )
-        rows = sums if rows is None else rows.join(sums, on="name", maintain_order="left")
-    assert rows is not None
+        figures[f"{phase}_ns"] = op_costs.work_ns(trace) * counted
+        figures[f"{phase}_bytes"] = pl.col("allocated_bytes") * counted
+    own = costs.select("kind", host_ns="self_ns", name=op_costs.module_names(trace.ops), **figures)
+    summed = ["host_ns", *figures]
+    own = own.filter(pl.col("kind") != "wait").group_by("name").agg(map(op_costs.known_sum, summed))
+    rows = top.with_submodules(own, summed)
+    rows = rows.sort(-pl.col("all_ns"), -pl.col("host_ns"), "name").drop("host_ns")
     parent = pl.col("name").str.replace(scopes.LAST_SEGMENT, "")
     rows = capped(rows, MAX_MODULES, "modules", thinned).with_columns(parent=parent)
     rows = rows.with_columns(pattern=patterns(trace, rows["name"]))
@@ -79,7 +78,7 @@ def patterns(trace: Trace, names: pl.Series) -> pl.Series:
     """Modules' names with a star for the number of a repeated layer, as the overview has them."""
     ran = trace.ops.select("module", "op", "phase", "kind", "input_shapes").drop_nulls("module")
     # A module that only holds others, or memory, has no op of its own.
-    rows = pl.concat([names.to_frame("module"), ran.unique()], how="diagonal")
+    rows = pl.concat([names.to_frame("module"), distinct.rows_of(ran)], how="diagonal")
     return repeats.folded(rows["module"], rows).head(len(names))
 
 

@@ -10,9 +10,9 @@ from stepstats.analysis.measures import dependencies
 from stepstats.analysis.path import critical_pieces
 from stepstats.dialects.gpu.short_names import short_kernel_name
 from stepstats.dialects.ops import short_name
-from stepstats.trace import intervals, units
+from stepstats.trace import distinct, intervals, units
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import end_ns, is_device_work, is_host
+from stepstats.trace.schema import Int, end_ns, is_device_work, is_host
 
 MAX_ROWS_PER_LANE = 24
 _TEXTS = ("op", "owner", "kind", "phase", "module", "line", "input_shapes", "node")
@@ -74,10 +74,13 @@ def of(
     ops = _in_rows(_longest(ops.filter(pl.col("kind") != "wait"), max_ops, thinned), thinned)
 
     names = ops["op"].drop_nulls().unique(maintain_order=True)
-    texts = pl.concat([ops[name] for name in _TEXTS]).drop_nulls().unique(maintain_order=True)
-    codes = pl.Enum(texts)
+    every = pl.concat([ops[name] for name in _TEXTS], rechunk=True)
+    firsts, places = distinct.numbered(every.to_frame())
+    texts = every[firsts]
+    codes = pl.Series(np.where(texts.is_null(), -1, texts.is_not_null().cum_sum().cast(Int) - 1))
+    of_ops = codes.gather(places)
     columns = ops.select(
-        *(pl.col(name).cast(codes).to_physical().cast(pl.Int64).fill_null(-1) for name in _TEXTS),
+        *(of_ops.slice(at * len(ops), len(ops)).alias(name) for at, name in enumerate(_TEXTS)),
         "id",
         "duration_ns",
         "self_ns",
@@ -91,7 +94,7 @@ def of(
     lanes = {
         "rows": rows.to_dicts(),
         "is_complete": len(ops) == drawable,
-        "texts": texts.to_list(),
+        "texts": texts.drop_nulls().to_list(),
         "labels": labels,
         "short_labels": [short_name(label) for label in labels],
         **columns.to_dict(as_series=False),
@@ -147,9 +150,12 @@ def _depths(ops: pl.DataFrame) -> np.ndarray:
     busy: list[tuple[int, int]] = []
     free: list[int] = []
     # Which row is free depends on every earlier choice.
-    for on_host, lane, start, end in ops.select("on_host", "lane", "start_ns", end_ns).iter_rows():
-        if (on_host, lane) != lane_before:
-            busy, free, lane_before = [], [], (on_host, lane)
+    lanes = distinct.codes(ops.select("on_host", "lane")).tolist()
+    for lane, start, end in zip(
+        lanes, *map(pl.Series.to_list, ops.select("start_ns", end_ns)), strict=True
+    ):
+        if lane != lane_before:
+            busy, free, lane_before = [], [], lane
         while busy and busy[0][0] <= start:
             heapq.heappush(free, heapq.heappop(busy)[1])
         depths.append(heapq.heappop(free) if free else len(busy))

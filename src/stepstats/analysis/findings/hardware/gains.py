@@ -11,7 +11,7 @@ from stepstats.analysis.measures import call_times, dependencies, limits, op_cos
 from stepstats.analysis.measures.step_times import StepTimes
 from stepstats.analysis.measures.timed import Timed
 from stepstats.dialects import inputs, remedies
-from stepstats.trace import dtypes, intervals, units
+from stepstats.trace import distinct, dtypes, intervals, units
 from stepstats.trace.model import Trace, with_steps
 
 # A replay is a Python loop, so it takes as many steps as have this many ops, and at least one.
@@ -109,12 +109,15 @@ class Gains:
         return module, line
 
     def _with_elements(self, calls: pl.DataFrame) -> pl.DataFrame:
-        largest = dtypes.element_count(pl.col("shape")).max().alias("elements")
+        def largest(rows: pl.DataFrame) -> pl.DataFrame:
+            counts = distinct.each(rows, elements=dtypes.element_count(pl.col("shape")))
+            return counts.group_by(rows["op_id"]).max()
+
         if calls.drop_nulls("work")["input_shapes"].has_nulls():
-            return calls.join(self.trace.inputs.group_by("op_id").agg(largest), "op_id", "left")
+            return calls.join(largest(self.trace.inputs), "op_id", "left")
         # The table of inputs is slow to build, and a model has few distinct shapes.
         shapes = calls["input_shapes"].unique().drop_nulls()
-        sizes = inputs.from_texts(shapes, None).group_by("op_id").agg(largest)
+        sizes = largest(inputs.from_texts(shapes, None))
         sizes = sizes.select("elements", input_shapes=shapes.gather(sizes["op_id"]))
         return calls.join(sizes, on="input_shapes", how="left")
 
