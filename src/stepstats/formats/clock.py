@@ -5,7 +5,7 @@ import polars as pl
 
 from stepstats.trace import units
 
-_HOUR_NS = 3600 * 10**9
+HOUR_NS = 3600 * 10**9
 _LATEST_NS = 2**62
 
 
@@ -23,7 +23,7 @@ def possible(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
     if len(starts):
         quartiles = [quarter := (len(starts) + 1) // 4, -1 - quarter]
         early_ns, late_ns = np.partition(starts, quartiles)[quartiles].tolist()
-        margin_ns = min(max(_HOUR_NS, 20 * (late_ns - early_ns)), _LATEST_NS - 1)
+        margin_ns = min(max(HOUR_NS, 20 * (late_ns - early_ns)), _LATEST_NS - 1)
         first_ns = int(starts.min())
         zero_is_unset = first_ns > max(10**9, 10 * (late_ns - first_ns))
         is_sound &= start >= max(early_ns - margin_ns, int(zero_is_unset))

@@ -79,7 +79,7 @@ def read(source: Source) -> Trace:
     ops = executions.to_ops(labels.split(_executions(spans, devices)), devices, warnings)
     edges = Edges(ops, [])
     # The file's memory counters are left alone: they count a view as a second buffer.
-    none = records.decode(b"")
+    none = records.decode([], [])
     memory, changes = (executions.with_op_ids(rows, ops) for rows in (none.memory, none.changes))
     outputs = _outputs(events.filter(ph="O"), spans, ops)
     tables = buffers.to_tables(ops, edges, memory, changes, outputs)
@@ -124,6 +124,7 @@ def _executions(spans: pl.DataFrame, devices: list[str]) -> pl.DataFrame:
         label=pl.when(typed & labelled)
         .then(pl.format("{} = {}({})", "name", "op", "text"))
         .otherwise(pl.lit("")),
+        step=pl.lit(0, pl.Int64),
         thread_id=pl.lit(0),
         thread_name=pl.lit(None, pl.String),
     )

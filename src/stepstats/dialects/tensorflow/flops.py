@@ -93,7 +93,7 @@ def with_flops(
     counted = counted.join(distinct.with_columns(flops), on=key, nulls_equal=True)
     counted = counted.drop_nulls("flops").with_columns(moved_bytes=moved)
 
-    known = [name for name in ops.columns if ops.select(pl.col(name).count()).item()]
+    known = [column.name for column in ops.select(pl.all().count()) if column.item()]
 
     def filled(found: pl.DataFrame, name: str) -> pl.Series:
         rows = np.full(len(ops), -1)

@@ -2,12 +2,14 @@
 
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
+
+T = TypeVar("T")
 
 
 def mapped(path: Path) -> bytes:
@@ -101,6 +103,25 @@ def pieces(
         yield piece
         _let_go(data, start, cut)
         start, least_bytes = cut, size_bytes
+
+
+def batches(items: Iterable[T], most_bytes: int, size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Small messages are decoded together, as one alone is nearly all overhead."""
+    batch: list[T] = []
+    room = most_bytes
+    for item in items:
+        if batch and size_of(item) > room:
+            yield batch
+            batch, room = [], most_bytes
+        room -= size_of(item)
+        batch.append(item)
+        # So that whoever takes the batch can free a large message early.
+        del item
+        if room <= 0:
+            yield batch
+            batch, room = [], most_bytes
+    if batch:
+        yield batch
 
 
 def _parses(message: bytes) -> bool:

@@ -10,6 +10,8 @@ from stepstats.trace.buffers import Buffers
 from stepstats.trace.intervals import Ints, as_links
 from stepstats.trace.schema import conform, end_ns
 
+_ALLOCATOR = ["step", "allocator", "device"]
+
 
 def to_tables(
     ops: pl.DataFrame,
@@ -30,7 +32,7 @@ def to_tables(
         every_edge = edges.into()
         tensors = _grouped_by_address(outputs, every_edge, ops)
         allocations = lifetimes.infer(ops, tensors, every_edge)
-        allocators = allocations.select("allocator", "device").unique().with_columns(inferred=True)
+        allocators = allocations.select(_ALLOCATOR).unique().with_columns(inferred=True)
     updates = read_by(edges.into(ops["phase"] == "optimizer"), tensors)
     return {
         "allocations": _categorised(conform("allocations", allocations), ops, updates),
@@ -41,10 +43,13 @@ def to_tables(
 
 
 def _with_devices(ops: pl.DataFrame, *tables: pl.DataFrame) -> list[pl.DataFrame]:
-    """Virtual devices share their task's allocator, so it is listed under the first of them."""
-    places = ops.select("task", "placement")
+    """Virtual devices share their task's allocator, so it is listed under the first of them.
+
+    This adds `device` and `step`.
+    """
+    places = ops.select("step", "task", "placement")
     firsts, of_op = distinct.numbered(places)
-    key = ["task", "allocator"]
+    key = ["step", "task", "allocator"]
     users, numbers = [], []
     for rows in tables:
         uses = rows.select(pl.col("allocator").cast(pl.Categorical), place=of_op[rows["op_id"]])
@@ -59,7 +64,7 @@ def _with_devices(ops: pl.DataFrame, *tables: pl.DataFrame) -> list[pl.DataFrame
     homes = homes.select(*key, device=device.cast(pl.Categorical))
     found = (user.join(homes, on=key, how="left", maintain_order="left") for user in users)
     return [
-        rows.with_columns(own["device"][number])
+        distinct.beside(rows, own["step", "device"], number)
         for rows, own, number in zip(tables, found, numbers, strict=True)
     ]
 
@@ -98,12 +103,14 @@ def _matched(one: pl.DataFrame, other: pl.DataFrame) -> Ints:
 def _paired(changes: pl.DataFrame) -> pl.DataFrame:
     """A free sits with the execution that allocated, and names only a size: pair them in turn."""
     changes = changes.filter(pl.col("alloc_bytes") != 0)
-    changes = changes[np.argsort(changes["alloc_micros"].to_numpy(), kind="stable")].with_columns(
-        order=pl.int_range(pl.len()),
+    rows = np.lexsort([changes[name].to_numpy() for name in ("alloc_micros", "step")])
+    steps = changes["step"].to_numpy()[rows]
+    changes = changes[rows].with_columns(
+        order=np.arange(len(rows)) - np.searchsorted(steps, steps),
         bytes=pl.col("alloc_bytes").abs(),
         time_ns=pl.col("alloc_micros") * 1000,
     )
-    key = ["op_id", "allocator", "device", "bytes"]
+    key = ["op_id", *_ALLOCATOR, "bytes"]
     is_made = changes["alloc_bytes"] > 0
     made = changes.select(*key, alloc_ns="time_ns", alloc_order="order").filter(is_made)
     freed = changes.select(*key, free_ns="time_ns", free_order="order").filter(~is_made)
@@ -114,18 +121,23 @@ def _paired(changes: pl.DataFrame) -> pl.DataFrame:
         freed.filter(is_older).drop("op_id"),
         made.hstack(freed.select(pl.exclude(key).gather(as_links(frees)))),
     ]
-    return pl.concat([conform("allocations", part) for part in parts], rechunk=True).with_columns(
-        id=pl.int_range(pl.len())
-    )
+    return _by_step(parts)
+
+
+def _by_step(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """As one table of `allocations`, step after step."""
+    rows = pl.concat([conform("allocations", part) for part in parts], rechunk=True)
+    rows = rows if rows["step"].is_sorted() else rows.sort("step", maintain_order=True)
+    return rows.with_columns(id=pl.int_range(pl.len()))
 
 
 def _with_baselines(
     allocations: pl.DataFrame, in_use: pl.DataFrame
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Estimate what was held before the step: the allocator's own count, less the records."""
-    key = ["allocator", "device"]
+    key = _ALLOCATOR
     # oneDNN's allocator counts only its large buffers.
-    samples = in_use.filter(pl.col("allocator") != "mklcpu").cast(dict.fromkeys(key, pl.String))
+    samples = in_use.filter(pl.col("allocator") != "mklcpu").cast(dict.fromkeys(key[1:], pl.String))
     if samples.is_empty():
         return allocations, conform("allocators")
     growth = pl.col("delta_bytes").cum_sum().over(key)
@@ -146,7 +158,7 @@ def _with_baselines(
     )
     unnamed = rest.filter(pl.col("bytes") > 0).with_columns(label=pl.lit("held before the step"))
     return (
-        conform("allocations", pl.concat([allocations, conform("allocations", unnamed)])),
+        _by_step([allocations, unnamed]),
         rest.with_columns(baseline_known=True, baseline_inferred=True),
     )
 
@@ -170,7 +182,7 @@ def _linked(outputs: pl.DataFrame, allocations: pl.DataFrame, ops: pl.DataFrame)
     start_ns = ops["start_ns"].gather(outputs["op_id"]).to_numpy()
     order = np.argsort(start_ns, kind="stable")
     order = order[outputs["address"].to_numpy()[order] != 0]
-    addresses = distinct.codes(outputs["device", "address"])[order]
+    addresses = distinct.codes(outputs["step", "device", "address"])[order]
     by_address = intervals.grouped(addresses)
     order, addresses = order[by_address], addresses[by_address]
     # Each takes the buffer of the last output at its address that has one, or is the first there.
@@ -188,7 +200,7 @@ def _grouped_by_address(
     """Number the buffers of a trace with no records. An output at an input's address is a view."""
     outputs = outputs.with_columns(
         pl.col("slot").cast(pl.Int64), start_ns=ops["start_ns"].gather(outputs["op_id"])
-    ).sort("start_ns", "op_id", "slot")
+    ).sort("step", "start_ns", "op_id", "slot")
     input_addresses = edges.join(
         outputs.select("slot", "address", producer="op_id"), on=["producer", "slot"]
     ).select("address", op_id="consumer", forwarded=pl.col("address") != 0)
@@ -198,7 +210,7 @@ def _grouped_by_address(
     fresh = ~pl.col("forwarded").fill_null(False) & (pl.col("bytes").fill_null(0) > 0)
     return outputs.with_columns(allocation=pl.when(fresh).then(fresh.cum_sum() - 1)).with_columns(
         allocation=pl.when(pl.col("forwarded"))
-        .then(pl.col("allocation").forward_fill().over("device", "address"))
+        .then(pl.col("allocation").forward_fill().over("step", "device", "address"))
         .otherwise("allocation")
     )
 

@@ -68,9 +68,19 @@ class Stored:
         self.steps: list[int] = self._steps["step"].to_list() or [0]
 
     @property
-    def step_facts(self) -> dict[str, Any]:
-        facts = self._steps.select("probe_ns", "kind", "boundary", "resident_bytes")
-        return next(facts.iter_rows(named=True), {})
+    def step_facts(self) -> pl.DataFrame:
+        """For messages that store no tables, what the recorder knew of each one's step."""
+        facts = self._steps.unique("part", keep="first", maintain_order=True)
+        return facts.select("step", "probe_ns", "kind", "boundary", "resident_bytes")
+
+    @property
+    def steps_of_records(self) -> list[int] | None:
+        """Each message's step, if none stores tables and they are one rank's steps in order."""
+        messages = self._messages
+        steps = self.steps if len(self._steps) else list(range(len(messages)))
+        is_one_run = messages["rank"].n_unique() == 1 and steps == sorted(steps)
+        is_plain = len(steps) == len(messages) and not messages["has_tables"].any()
+        return steps if is_one_run and is_plain else None
 
     def tables(self, times: pl.DataFrame) -> dict[str, Table]:
         """Every table, of all messages in turn. `times` is from `records.times`."""

@@ -15,24 +15,25 @@ class Edges:
 
     def __init__(self, ops: pl.DataFrame, graphs: Iterable[GraphDef]) -> None:
         """`ops` is from `executions.to_ops`."""
-        self._ops = ops.select("id", "node", "kind", "start_ns", "duration_ns", "inputs")
+        self._ops = ops.select("id", "step", "node", "kind", "start_ns", "duration_ns", "inputs")
         self._senders, self._controls = _unlabelled(graphs)
 
     def into(self, is_consumer: pl.Series | None = None) -> pl.DataFrame:
         """The rows of `edges` that lead to some ops, or by default to all."""
         ops = self._ops
-        consumers = ops.select("id", "node", "inputs")
+        consumers = ops.select("id", "step", "node", "inputs")
         if is_consumer is not None:
             consumers = consumers.filter(is_consumer)
         if consumers.is_empty():
             return conform("edges")
-        uses = labels.inputs(consumers.select("inputs", consumer="id"))
+        uses = labels.inputs(consumers.select("step", "inputs", consumer="id"))
         if len(self._controls):
             constants = consumers.filter(pl.col("inputs").fill_null("") == "")
-            unlisted = constants.select(consumer="id", owner=labels.key(pl.col("node"))).join(
-                self._controls, on="owner", maintain_order="left_right"
-            )
+            unlisted = constants.select(
+                "step", consumer="id", owner=labels.key(pl.col("node"))
+            ).join(self._controls, on="owner", maintain_order="left_right")
             uses = pl.concat([uses, unlisted.select(uses.columns)])
+            uses = uses.sort("step", maintain_order=True)
         if len(self._senders):
             uses = uses.join(
                 self._senders, left_on="key", right_on="owner", how="left", maintain_order="left"
@@ -40,10 +41,10 @@ class Edges:
                 key=pl.coalesce("key_right", "key"),
                 slot=pl.when(~pl.col("control")).then(pl.coalesce("slot_right", "slot")),
             )
-        runs = ops.select("id", "kind", key=labels.key(pl.col("node")), time_ns=end_ns)
-        producer = executions.latest(
-            runs.filter(kind="op"), uses["key"], ops["start_ns"].gather(uses["consumer"])
-        )
+        key = executions.in_step(labels.key(pl.col("node")))
+        runs = ops.select("id", "kind", key=key, time_ns=end_ns).filter(kind="op")
+        keys = uses.select(executions.in_step(pl.col("key"))).to_series()
+        producer = executions.latest(runs, keys, ops["start_ns"].gather(uses["consumer"]))
         edges = uses.select("slot", "control", "consumer", producer=producer)
         return conform("edges", edges.filter(pl.col("producer") != pl.col("consumer")))
 

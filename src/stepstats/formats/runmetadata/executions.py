@@ -68,7 +68,7 @@ def _counted_once(rows: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
         ~role.is_in(["unclassified", "host"] if "executor" in roles else ["unclassified"])
     )
     # Copies of stream events can have mangled names, so they are matched by time.
-    same_time = ["placement", "start_ns", "duration_ns"]
+    same_time = ["step", "placement", "start_ns", "duration_ns"]
     preference = role.replace_strict({"stream": 0, "memcpy": 1, "all": 2}, default=None)
     is_copy = (role == "memcpy").any().over(same_time) & preference.is_not_null()
     return rows.with_columns(kind=pl.when(is_copy).then(pl.lit("copy")).otherwise("kind")).filter(
@@ -92,30 +92,35 @@ def _named(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _parents(ops: pl.DataFrame) -> pl.Series:
     parent = ops["parent"].clone()
-    host = ops.select("id", "task", "lane", "node", "op", "start_ns", "duration_ns").filter(
+    host = ops.select("id", "step", "task", "lane", "node", "op", "start_ns", "duration_ns").filter(
         ops["kind"] == "op"
     )
     # Where threads are known, time alone shows what encloses what.
     threaded = host.drop_nulls("lane")
     parent.scatter(
-        threaded["id"], threaded["id"].gather(intervals.nest(threaded, ["task", "lane"]))
+        threaded["id"], threaded["id"].gather(intervals.nest(threaded, ["step", "task", "lane"]))
     )
 
     # Elsewhere ops overlap by chance, and only a call can enclose another op.
     loose = host.filter(pl.col("lane").is_null())
     calls = distinct.where(loose, pl.col("op").str.contains(meanings.CALL))
     if len(calls):
-        parent.scatter(calls["id"], calls["id"].gather(intervals.nest(calls, ["task"])))
+        parent.scatter(calls["id"], calls["id"].gather(intervals.nest(calls, ["step", "task"])))
         bodies = loose.join(calls, on="id", how="anti").with_columns(time_ns="start_ns")
-        parent.scatter(bodies["id"], intervals.enclosing(bodies, calls, ["task"]))
+        parent.scatter(bodies["id"], intervals.enclosing(bodies, calls, ["step", "task"]))
 
     kernels = ops.filter(is_device_work)
     if len(kernels):
-        node_key = labels.key(pl.col("node"))
+        node_key = in_step(labels.key(pl.col("node")))
         launches = host.select("id", key=node_key, time_ns="start_ns")
         launch = latest(launches, kernels.select(node_key).to_series(), kernels["start_ns"])
         parent.scatter(kernels["id"], launch)
     return parent
+
+
+def in_step(key: pl.Expr) -> pl.Expr:
+    """A node's key within its `step`."""
+    return key ^ pl.col("step").hash()
 
 
 def latest(runs: pl.DataFrame, keys: pl.Series, times: pl.Series) -> pl.Series:

@@ -19,7 +19,7 @@ from stepstats.formats.runmetadata.edges import Edges
 from stepstats.formats.source import Source
 from stepstats.messages import GraphDef, RunMetadata
 from stepstats.messages._schema.details_pb2 import Details
-from stepstats.trace.joining import concat, with_key, with_step_facts
+from stepstats.trace.joining import concat, with_key
 from stepstats.trace.model import Trace
 
 FORMAT = "RunMetadata"
@@ -39,33 +39,50 @@ def read(source: Source) -> Trace:
 
 def from_payloads(payloads: list[bytes], warnings: Sequence[str] = ()) -> Trace:
     """Messages, one after another. It empties `payloads`, as each can be hundreds of megabytes."""
-    if len(payloads) > 1 and are_distinct_steps(map(claims.header_of, payloads)):
+    headers = list(map(claims.header_of, payloads))
+    if are_distinct_steps(headers) or not any(header.ByteSize() for header in headers):
         return of_distinct_steps(_emptied(payloads), warnings)
-    payloads.reverse()
-    return concat([from_payload(payloads.pop(), warnings) for _ in range(len(payloads))])
+    return _one_by_one(payloads, warnings)
 
 
 def are_distinct_steps(headers: Iterable[Details]) -> bool:
-    """Whether the messages all store their tables, and no two have the same rank and step."""
+    """Whether the messages all state their steps, and no two have the same rank and step."""
     keys = []
     for header in headers:
-        if not (header.has_tables and header.steps):
+        if not header.steps:
             return False
         keys += [(header.rank, one.step) for one in header.steps]
     return len(set(keys)) == len(keys)
 
 
 def of_distinct_steps(payloads: Iterable[bytes], warnings: Sequence[str] = ()) -> Trace:
-    """Many messages are decoded at once. A small one alone is nearly all overhead."""
-    batch: list[bytes] = []
-    traces, batch_bytes = [], 0
-    for payload in payloads:
-        if batch and batch_bytes + len(payload) > BATCH_BYTES:
-            traces.append(_with_tables(batch, _stored(batch), warnings))
-            batch, batch_bytes = [], 0
-        batch.append(payload)
-        batch_bytes += len(payload)
-    return concat([*traces, _with_tables(batch, _stored(batch), warnings)])
+    """For messages that are distinct steps, or that all leave their numbers unstated."""
+    batches = wire.batches(payloads, BATCH_BYTES, len)
+    return concat([_at_once(batch, warnings) or _one_by_one(batch, warnings) for batch in batches])
+
+
+def _one_by_one(payloads: list[bytes], warnings: Sequence[str]) -> Trace:
+    payloads.reverse()
+    return concat([from_payload(payloads.pop(), warnings) for _ in range(len(payloads))])
+
+
+def _at_once(payloads: list[bytes], warnings: Sequence[str]) -> Trace | None:
+    """None unless there are several, and that gives the same tables as `_one_by_one`."""
+    if len(payloads) < 2:
+        return None
+    stored = _stored(payloads)
+    if stored.has_tables:
+        return _with_tables(payloads, stored, warnings)
+    steps = stored.steps_of_records
+    graphs = {tuple(_fields(one, RunMetadata.PARTITION_GRAPHS_FIELD_NUMBER)) for one in payloads}
+    if not steps or len(graphs) > 1:
+        return None
+    decoded = records.decode(payloads, steps)
+    if not records.are_alike(decoded, len(steps)):
+        return None
+    trace = _of_records([decoded], list(*graphs), stored, warnings)
+    # A warning counts what one message had.
+    return trace if set(trace.warnings) <= {*warnings, *stored.warnings} else None
 
 
 def _emptied(payloads: list[bytes]) -> Iterator[bytes]:
@@ -88,11 +105,21 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
     stored = _stored([payload])
     if stored.has_tables:
         return _with_tables([payload[:]], stored, warnings)
-    warnings = [*warnings, *stored.warnings]
-    devices, rows, *of_memory = records.decode(payload)
+    decoded = [records.decode([payload], stored.steps[:1])]
     graphs = _fields(payload, RunMetadata.PARTITION_GRAPHS_FIELD_NUMBER)
     del payload
+    return _of_records(decoded, graphs, stored, warnings)
 
+
+def _of_records(
+    decoded: list[records.Records],
+    graphs: list[bytes],
+    stored: details.Stored,
+    warnings: Sequence[str],
+) -> Trace:
+    """It takes the one item out of `decoded`, to free it."""
+    warnings = [*warnings, *stored.warnings]
+    devices, rows, *of_memory = decoded.pop()
     ops = executions.to_ops(rows, devices, warnings)
     del rows
     edges = Edges(ops, _graphs_with(graphs, b"Send", b"Recv", b"^"))
@@ -101,9 +128,9 @@ def from_payload(payload: bytes, warnings: Sequence[str] = ()) -> Trace:
     del of_memory
     ops = facts.with_flops(ops, edges, tables["tensors"], _graphs_with(graphs, b"Einsum"))
     described = facts.with_facts(tables, ops, edges, devices) | stored.recorder_tables()
-    trace = interpreted_trace(FORMAT, warnings, ops=ops, **described)
-    trace = with_step_facts(trace, stored.step_facts)
-    return with_key(trace, step=pl.lit(stored.steps[0]), rank=pl.lit(stored.rank))
+    steps = stored.step_facts if len(ops) else stored.step_facts.clear()
+    trace = interpreted_trace(FORMAT, warnings, ops=ops, steps=steps, **described)
+    return with_key(trace, rank=pl.lit(stored.rank))
 
 
 def _fields(payload: bytes, number: int) -> list[bytes]:

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import polars as pl
 
 from stepstats.dialects.tensorflow import dtypes
+from stepstats.formats import clock
 from stepstats.formats.codecs import columns, wire
 from stepstats.formats.runmetadata import labels
 from stepstats.messages import TensorShapeProto
 from stepstats.messages._schema.frame_pb2 import RecordFrame, RecordsFrame, TimesFrame
 from stepstats.trace import distinct
+from stepstats.trace.schema import end_ns
+from stepstats.trace.steps import enclosing
 
 # Only a batch at a time is held with its labels and nested columns.
 BATCH_BYTES = 4 << 20
@@ -27,7 +30,7 @@ class Records(NamedTuple):
     """`record` is a position among all node_stats; `entry` is a position in `devices`."""
 
     devices: list[str]
-    # record, entry, node, op, inputs, start_ns, duration_ns, thread_id, thread_name
+    # record, entry, step, node, op, inputs, start_ns, duration_ns, thread_id, thread_name
     executions: pl.DataFrame
     # record, allocator, in_use_bytes
     memory: pl.DataFrame
@@ -37,29 +40,66 @@ class Records(NamedTuple):
     outputs: pl.DataFrame
 
 
-def decode(payload: bytes) -> Records:
-    """The records of a binary RunMetadata. Parsing it whole would take several times its size."""
-    devices: list[str] = []
+def decode(payloads: Sequence[bytes], steps: Sequence[int]) -> Records:
+    """The records of binary RunMetadata messages, each of which is one of `steps`.
+
+    Parsing one whole would take several times its size.
+    """
+    entries = [
+        (payload, step, *span)
+        for payload, step in zip(payloads, steps, strict=True)
+        for span in _entries(payload)
+    ]
+    devices = [""] * len(entries)
     thread_names: list[tuple[int, int, str]] = []
     types: _Types = {}
     parts = []
     count = 0
-    for entry, (start, end) in enumerate(_entries(payload)):
-        devices.append("")
-        for chunk in wire.pieces(payload, start, end, BATCH_BYTES, _RECORD):
-            fields = columns.decode(RecordsFrame, [chunk])
-            devices[entry] = fields["device"].item() or devices[entry]
-            thread_names += [(entry, one["key"], one["value"]) for one in fields["thread_names"][0]]
-            batch = fields["node_stats"].item().struct.unnest()
-            parts.append(_flat(batch, count, entry, types))
-            count += len(batch)
-    tables = list(zip(*parts or [_flat(columns.decode(RecordFrame, []), 0, 0, types)], strict=True))
+    pieces = (
+        (entry, piece)
+        for entry, (payload, _, start, end) in enumerate(entries)
+        for piece in wire.pieces(payload, start, end, BATCH_BYTES, _RECORD)
+    )
+    for group in wire.batches(pieces, BATCH_BYTES, lambda one: len(one[1])):
+        fields = columns.decode(RecordsFrame, [piece for _, piece in group])
+        fields = fields.with_columns(entry=pl.Series([entry for entry, _ in group], dtype=pl.Int32))
+        for entry, device, names in fields["entry", "device", "thread_names"].iter_rows():
+            devices[entry] = device or devices[entry]
+            thread_names += [(entry, one["key"], one["value"]) for one in names]
+        batch = columns.flatten(fields["entry", "node_stats"], "node_stats")
+        parts.append(_flat(batch, count, types))
+        count += len(batch)
+    if not parts:
+        nothing = columns.decode(RecordFrame, []).with_columns(entry=pl.lit(0, pl.Int32))
+        parts.append(_flat(nothing, 0, types))
+    tables = list(zip(*parts, strict=True))
     parts.clear()
     executions, memory, changes, outputs = (
         pl.concat(tables.pop(0), rechunk=True) for _ in range(len(tables))
     )
+    of_entries = pl.DataFrame({"step": [step for _, step, _, _ in entries]}, {"step": pl.Int64})
+    executions = distinct.beside(executions, of_entries, executions["entry"])
     outputs = outputs.drop("type").hstack(_described(types)[outputs["type"]])
     return Records(devices, _with_thread_names(executions, thread_names), memory, changes, outputs)
+
+
+def are_alike(decoded: Records, step_count: int) -> bool:
+    """Whether all steps ran the same nodes, with records of memory or without, in sound times.
+
+    What is worked out from a whole step is then the same for all of them together.
+    """
+    rows = decoded.executions
+    device = pl.Series(decoded.devices, dtype=pl.String).gather(rows["entry"])
+    _, node = distinct.numbered(rows.select("node", "op", device=device))
+    ran = distinct.rows_of(rows.select("step", node=node))
+    with_changes = rows["step"].gather(decoded.changes["record"]).n_unique()
+    spans = enclosing(rows.select("step", "start_ns", end_ns, rank=0))
+    is_sound = (pl.col("start_ns") > 0) & (pl.col("end_ns") - pl.col("start_ns") < clock.HOUR_NS)
+    return (
+        len(ran) == step_count * node.n_unique() > 0
+        and with_changes in (0, step_count)
+        and spans.select(is_sound.all()).item()
+    )
 
 
 def _with_thread_names(executions: pl.DataFrame, names: list[tuple[int, int, str]]) -> pl.DataFrame:
@@ -100,11 +140,9 @@ def _entries(payload: bytes) -> Iterator[tuple[int, int]]:
             yield from ((first, last) for tag, first, last in inner if tag == _FIELD_1)
 
 
-def _flat(
-    batch: pl.DataFrame, first_record: int, entry: int, types: _Types
-) -> tuple[pl.DataFrame, ...]:
+def _flat(batch: pl.DataFrame, first_record: int, types: _Types) -> tuple[pl.DataFrame, ...]:
     batch = batch.with_row_index("record", first_record)
-    executions = batch.select("record", *_times(), "thread_id", entry=pl.lit(entry, pl.Int32))
+    executions = batch.select("record", *_times(), "thread_id", "entry")
     memory = columns.flatten(batch["record", "memory"], "memory").select(
         "record",
         "allocation_records",
