@@ -5,7 +5,7 @@ import re
 import polars as pl
 
 from stepstats.trace import dtypes, intervals
-from stepstats.trace.schema import Int, Text, conform, is_on_accelerator
+from stepstats.trace.schema import Int, conform, is_on_accelerator
 
 # The start of a C++ kernel's name, up to any point before its template's arguments.
 _SCOPES = r"^(void )?(\(anonymous namespace\)::|\w+::)*"
@@ -91,10 +91,10 @@ def call_of(name: pl.Expr) -> pl.Expr:
     # A kernel's parameters, such as "ncclDevComm*", say nothing of the call.
     base = name.str.replace_all("(anonymous namespace)", "", literal=True).str.replace("[(<].*", "")
     letters = base.str.to_lowercase().str.replace_all("[^a-z]", "")
-    found = pl.lit(None, Text)
-    for call, pattern in reversed(_CALLS.items()):
-        found = pl.when(letters.str.contains(pattern)).then(pl.lit(call, Text)).otherwise(found)
-    return found
+    return pl.coalesce(
+        pl.when(letters.str.contains(pattern)).then(pl.lit(call))
+        for call, pattern in _CALLS.items()
+    )
 
 
 def candidates(ops: pl.DataFrame) -> pl.DataFrame:

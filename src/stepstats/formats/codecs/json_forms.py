@@ -28,8 +28,10 @@ MAX_REMEMBERED_BYTES = 32 << 20
 # About what Python needs to remember something, besides its text.
 _ENTRY_BYTES = 100
 
+# Any number would do that fits in 64 bits and is unlikely to be in a name.
 _FIRST_MARKER = 7_319_452_806 * 10**8
 _MARKER = re.compile(r"7319452806\d{8}")
+_MARKER_DIGITS = len(str(_FIRST_MARKER))
 _NULL = -(2**63)
 # Numbers that are read by whole columns. Any other is read by itself.
 _PLAIN = re.compile(rb"(-?)(0{1,18})(?:\.(0{1,8}))?")
@@ -169,6 +171,7 @@ class _Forms(dict[bytes, int]):
         numbers, ends = pieces[::3], list(accumulate(map(len, pieces)))[::3]
         shapes = list(map(self._shapes.__getitem__, numbers))
         if not self._shapes.doubtful.isdisjoint(numbers):
+            # This raises for a bad number. None may start with a zero.
             msgspec.json.decode(_without_comma(form).replace(b"0", b"1"), type=msgspec.Raw)
         del pieces[::3]
         meaning = self._meanings.get(around := tuple(pieces)) or self._learn(around)
@@ -188,7 +191,7 @@ class _Forms(dict[bytes, int]):
         json_events.check_depth(marked)
         if row:
             for number in row.numbers:
-                self._uses.add(_use_of(number, markers))
+                self._uses.add((0, _NULL) if number is None else _use_of(number, markers))
             for marker in map(int, _MARKER.findall(repr(row.shared))):
                 if marker in markers:
                     self._uses.add((marker - _FIRST_MARKER, 0))
@@ -247,6 +250,7 @@ class _Forms(dict[bytes, int]):
         return values
 
     def _shared(self, events: _Events, first_uses: Ints, end_uses: Ints) -> Ints:
+        """Each event's place in `Table.shared`. One event is parsed for each that is new."""
         counts = end_uses - first_uses
         totals = counts.cumsum()
         uses = np.repeat(end_uses - totals, counts) + np.arange(totals[-1])
@@ -271,15 +275,13 @@ class _Forms(dict[bytes, int]):
         return places
 
 
-def _use_of(number: msgspec.Raw | int | None, markers: range) -> tuple[int, int]:
-    if isinstance(number, msgspec.Raw):
-        text = bytes(number).strip(b'"')
-        if len(text) != len(b"%d" % _FIRST_MARKER) or not text.isdigit():
-            return 0, _time_ns(text)
-        number = int(text)
-    if number is not None and number in markers:
-        return number - _FIRST_MARKER, 0
-    return 0, _in_range(number)
+def _use_of(number: msgspec.Raw | int, markers: range) -> tuple[int, int]:
+    if isinstance(number, int):
+        return (number - _FIRST_MARKER, 0) if number in markers else (0, _in_range(number))
+    text = bytes(number).strip(b'"')
+    if len(text) == _MARKER_DIGITS and text.isdigit() and int(text) in markers:
+        return int(text) - _FIRST_MARKER, 0
+    return 0, _time_ns(text)
 
 
 def _time_ns(micros: bytes) -> int:
@@ -294,9 +296,9 @@ def _integer(text: bytes) -> int:
     return _in_range(msgspec.json.decode(text, type=int, strict=False))
 
 
-def _in_range(value: int | None) -> int:
+def _in_range(value: int) -> int:
     """A number out of range is as good as absent."""
-    return value if value is not None and abs(value) < 2**63 else _NULL
+    return value if abs(value) < 2**63 else _NULL
 
 
 def _without_comma(event: bytes) -> bytes:
