@@ -126,6 +126,16 @@ def test_one_graph_launch_owns_many_kernels_and_strays_still_count(tmp_path):
     assert top["warnings"] == ["set aside 1 event of unknown category: made_up"]
 
 
+def test_bytes_that_are_not_text_in_an_input_cost_nothing(tmp_path):
+    inputs = {"Input Dims": [[2, 3]], "Input type": ["float"], "Concrete Inputs": ["odd"]}
+    path = tmp_path / "odd.json"
+    text = json.dumps({"traceEvents": [event("cpu_op", "aten::relu", 10, 5, **inputs)]})
+    path.write_bytes(text.encode().replace(b"odd", b"\xff"))
+    assert stepstats.load(path).ops.select("op", "input_shapes").rows() == [
+        ("aten::relu", "[[2, 3]]")
+    ]
+
+
 def test_another_vendors_accelerator_is_named(tmp_path):
     events = [
         event("mtia_runtime", "runFunction", 1000, 5, correlation=1),

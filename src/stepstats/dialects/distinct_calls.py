@@ -76,7 +76,8 @@ def _by_op(rows: pl.DataFrame, ids: pl.Series) -> dict[int, dict[int, Tensor]]:
     found: dict[int, dict[int, Tensor]] = defaultdict(dict)
     rows = rows.filter(pl.col("op_id").is_in(ids.implode())).drop_nulls("shape")
     for op_id, position, dtype, shape in rows.sort("position").iter_rows():
-        if dtype != "resource" and min(shape, default=0) >= 0 and position < 10_000:
+        is_known = None not in shape and min(shape, default=0) >= 0
+        if dtype != "resource" and is_known and position < 10_000:
             found[op_id][position] = Tensor(dtype, tuple(shape))
     return found
 

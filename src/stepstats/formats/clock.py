@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from stepstats.trace import units
+from stepstats.trace.schema import end_ns
 
 HOUR_NS = 3600 * 10**9
 _LATEST_NS = 2**62
@@ -41,3 +42,16 @@ def step_at(times: pl.Series, steps: pl.DataFrame) -> pl.Series:
         return pl.zeros(len(times), pl.Int64, eager=True).alias("step")
     following = steps["start_ns"].search_sorted(times, side="right").cast(pl.Int64)
     return steps["step"].gather((following - 1).clip(lower_bound=0))
+
+
+def without_ranges_around_steps(
+    events: pl.DataFrame, is_range: pl.Series, steps: pl.DataFrame
+) -> pl.DataFrame:
+    """A range around whole steps, such as an epoch, belongs to none of them."""
+    ranges = events.select("start_ns", end_ns).with_row_index().filter(is_range)
+    following = steps["start_ns"].search_sorted(ranges["start_ns"], side="right")
+    next_end_ns = steps["end_ns"].extend_constant(None, 1).gather(following)
+    around = ranges["index"].filter(ranges["end_ns"] >= next_end_ns)
+    if around.is_empty():
+        return events
+    return events.filter(pl.repeat(True, len(events), eager=True).scatter(around, False))

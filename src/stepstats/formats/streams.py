@@ -6,9 +6,10 @@ is one, the `correlation` that ties a kernel to its launch.
 
 import polars as pl
 
+from stepstats.dialects.gpu import driver
 from stepstats.trace import distinct, intervals, units
 from stepstats.trace.intervals import reached_ns
-from stepstats.trace.schema import Int, end_ns, is_device_work, is_host
+from stepstats.trace.schema import Int, conform, end_ns, is_device_work, is_host
 from stepstats.trace.steps import EARLIER
 
 # Older profilers round times to a microsecond, so a smaller overlap is not worth a warning.
@@ -29,10 +30,10 @@ def one_at_a_time(ops: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
     stream = pl.lit(pl.Series(distinct.codes(kinds.select(_STREAM)))).rank("dense")
     streams = kinds.select(stream=pl.when(runs_in_order).then(stream))["stream"].gather(places)
     rows = streams.is_not_null().arg_true().to_numpy()
-    rows = rows[
-        intervals.outer_first(ops.select("start_ns", shortness=-_duration)[rows], "shortness")
-    ]
+    times = ops.select("start_ns", shortness=-_duration)[rows]
+    rows = rows[intervals.outer_first(times, "shortness")]
     rows = rows[intervals.grouped(streams.gather(rows).to_numpy())]
+    del times
     work = ops.select("start_ns", end_ns, stream=streams)[rows]
     next_ns = pl.when(pl.col("stream") == pl.col("stream").shift(-1)).then(_start.shift(-1))
     if not work.select((next_ns < _end).any()).item():
@@ -88,6 +89,42 @@ def with_earlier_work(ops: pl.DataFrame) -> pl.DataFrame:
         return ops
     phase = ops.get_column("phase", default=None)
     return ops.with_columns(phase=pl.when(is_earlier).then(pl.lit(EARLIER)).otherwise(phase))
+
+
+def waits(ops: pl.DataFrame) -> pl.DataFrame:
+    """Control edges for waits on a CUDA event, where the profiler was told to record them."""
+    waiting = ops.filter(pl.col("wait_on_record") >= 0, pl.col("parent").is_not_null())
+    if waiting.is_empty():
+        return conform("edges")
+    # Correlation ids rise in the order of the calls.
+    work = (
+        ops.filter(is_device_work)
+        .drop_nulls("correlation")
+        .select("id", "device", "lane", "correlation")
+    )
+
+    def closest(rows: pl.DataFrame, strategy: str, name: str) -> pl.DataFrame:
+        return rows.sort("correlation").join_asof(
+            work.rename({"id": name}).sort("correlation"),
+            on="correlation",
+            by=["device", "lane"],
+            strategy=strategy,  # type: ignore[arg-type]
+            check_sortedness=False,
+        )
+
+    waiting = closest(waiting.drop_nulls("correlation"), "forward", "next_work").with_columns(
+        lane=pl.format("stream {}", "wait_on_stream"), correlation="wait_on_record"
+    )
+    host_waits = driver.holds_up_host(pl.col("op"))
+    return (
+        closest(waiting, "backward", "producer")
+        .select(
+            "producer",
+            consumer=pl.when(host_waits).then("parent").otherwise("next_work"),
+            control=True,
+        )
+        .drop_nulls()
+    )
 
 
 def _correlations(ops: pl.DataFrame) -> pl.Series:

@@ -15,6 +15,7 @@ from stepstats.dialects.pytorch.dtypes import input_dtypes
 from stepstats.formats.codecs import json_events, json_forms
 from stepstats.formats.source import Source
 from stepstats.trace import distinct
+from stepstats.trace.schema import Int, Text
 
 _ODD_NAME = re.compile(rb'"name": "[^"]*?(?:[\x00-\x1f]|"(?!,\s*")).*?"(?=,\s*"pid")', re.DOTALL)
 STATED_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{.*?"rank"\s*:\s*(\d{1,9})', re.DOTALL)
@@ -90,16 +91,15 @@ class Events:
 
 _NO_ARGUMENTS = Arguments()
 _EVENT, _COUNTER_EVENT = Decoder(Event, strict=False), Decoder(CounterEvent, strict=False)
-_Text, _Int, _Json = pl.String(), pl.Int64(), pl.Binary()
 # What `_call` gives.
 _CALL_COLUMNS = {
-    **dict.fromkeys(["op", "cat", "pid", "tid", "device", "call_stack"], _Text),
-    **dict.fromkeys(["forward_thread", "wait_on_stream", "wait_on_record"], _Int),
-    **dict.fromkeys(["input_shapes", "input_types", "input_values", "input_strides"], _Json),
-    "collective": _Json,
+    **dict.fromkeys(["op", "cat", "pid", "tid", "device", "call_stack"], Text),
+    **dict.fromkeys(["forward_thread", "wait_on_stream", "wait_on_record"], Int),
+    **dict.fromkeys(["input_shapes", "input_types", "input_values", "input_strides"], Text),
+    "collective": Text,
 }
-_MEMORY_COLUMNS = {"name": _Text, "tid": _Text, "device_type": _Int, "device_id": _Int}
-_COUNTER_COLUMNS = {"name": _Text, "pid": _Text, "args": _Json}
+_MEMORY_COLUMNS = {"name": Text, "tid": Text, "device_type": Int, "device_id": Int}
+_COUNTER_COLUMNS = {"name": Text, "pid": Text, "args": pl.Binary()}
 
 
 def decode(source: Source, drop_odd_names: bool = False) -> Events:
@@ -151,16 +151,16 @@ def _call(e: Event, a: Arguments) -> tuple[Any, ...]:
     return (
         *(e.name, e.cat, e.pid, e.tid, a.device, a.call_stack),
         *(a.forward_thread, a.wait_on_stream, a.wait_on_record),
-        *[bytes(text) or None for text in inputs],
+        *[str(text, "utf-8", "replace") or None for text in inputs],
         _collective(a) if a.collective else None,
     )
 
 
-def _collective(a: Arguments) -> bytes:
+def _collective(a: Arguments) -> str:
     """What an event states of a collective, as a JSON list that `facts.collectives` reads."""
     peer = a.source_rank or a.target_rank
     values = (a.collective, a.group, a.group_ranks, a.group_sequence, a.elements, a.dtype, peer)
-    return b"[%b]" % b",".join([value or b"null" for value in values])
+    return f"[{b','.join([value or b'null' for value in values]).decode(errors='replace')}]"
 
 
 def _instants(table: json_forms.Table, columns: Mapping[str, pl.DataType]) -> pl.DataFrame:
@@ -170,7 +170,7 @@ def _instants(table: json_forms.Table, columns: Mapping[str, pl.DataType]) -> pl
 
 
 def _calls(calls: list[tuple[Any, ...]]) -> pl.DataFrame:
-    rows = _frame(calls, _CALL_COLUMNS).cast({pl.Binary: pl.String}, strict=False)
+    rows = _frame(calls, _CALL_COLUMNS)
     types = rows["input_types"]
     dtypes = {text: input_dtypes(text) for text in types.drop_nulls().unique()}
     rows = rows.with_columns(

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from stepstats.dialects.gpu import driver
 from stepstats.dialects.pytorch import compiler, devices, frames
 from stepstats.dialects.pytorch import ops as meanings
 from stepstats.dialects.tables import interpreted_trace
@@ -19,7 +18,7 @@ from stepstats.formats.source import Claim, Source
 from stepstats.trace import distinct, intervals, lifetimes, units
 from stepstats.trace.joining import with_key
 from stepstats.trace.model import Trace
-from stepstats.trace.schema import Int, Text, conform, end_ns, is_device_work, is_host
+from stepstats.trace.schema import Int, Text, conform, end_ns, is_host
 from stepstats.trace.tables import Table
 
 FORMAT = "Kineto"
@@ -63,7 +62,7 @@ def read(source: Source) -> Trace:
     ops = pytorch_ops.to_ops(ops)
     ops = ops.drop("external_id", "sequence", "forward_thread", "forward", "input_values")
     ops = streams.with_earlier_work(compiler.outside_the_model(ops))
-    tables: dict[str, Table] = {"steps": steps, "edges": stream_waits(ops)}
+    tables: dict[str, Table] = {"steps": steps, "edges": streams.waits(ops)}
     ops, memory = ops.drop("correlation", "wait_on_stream", "wait_on_record"), None
     if export.has_memory:
         memory, failures = export.memory_events(ops)
@@ -226,50 +225,9 @@ def _classified(calls: pl.DataFrame, accelerator: str, warnings: list[str]) -> p
 def _in_steps(spans: pl.DataFrame, calls: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
     if steps.is_empty():
         return spans.with_columns(step=0)
-    following = steps["start_ns"].search_sorted(spans["start_ns"], side="right").cast(pl.Int64)
-    # An annotation around whole steps, such as an epoch, belongs to none of them.
-    next_end_ns = steps["end_ns"].extend_constant(None, 1).gather(following)
     is_range = (calls["kind"] == "range").gather(spans["call"])
-    around = (pl.lit(is_range) & (end_ns >= next_end_ns)).fill_null(False)
-    step = steps["step"].gather((following - 1).clip(lower_bound=0))
-    spans, is_around = spans.with_columns(step), spans.select(around).to_series()
-    return spans.filter(~is_around) if is_around.any() else spans
-
-
-def stream_waits(ops: pl.DataFrame) -> pl.DataFrame:
-    """Control edges for waits on a CUDA event, where the profiler was told to record them."""
-    waits = ops.filter(pl.col("wait_on_record") >= 0, pl.col("parent").is_not_null())
-    if waits.is_empty():
-        return conform("edges")
-    # Correlation ids rise in the order of the calls.
-    work = (
-        ops.filter(is_device_work)
-        .drop_nulls("correlation")
-        .select("id", "device", "lane", "correlation")
-    )
-
-    def closest(rows: pl.DataFrame, strategy: str, name: str) -> pl.DataFrame:
-        return rows.sort("correlation").join_asof(
-            work.rename({"id": name}).sort("correlation"),
-            on="correlation",
-            by=["device", "lane"],
-            strategy=strategy,  # type: ignore[arg-type]
-            check_sortedness=False,
-        )
-
-    waits = closest(waits.drop_nulls("correlation"), "forward", "next_work").with_columns(
-        lane=pl.format("stream {}", "wait_on_stream"), correlation="wait_on_record"
-    )
-    host_waits = driver.holds_up_host(pl.col("op"))
-    return (
-        closest(waits, "backward", "producer")
-        .select(
-            "producer",
-            consumer=pl.when(host_waits).then("parent").otherwise("next_work"),
-            control=True,
-        )
-        .drop_nulls()
-    )
+    spans = clock.without_ranges_around_steps(spans, is_range, steps)
+    return spans.with_columns(clock.step_at(spans["start_ns"], steps))
 
 
 def _memory_tables(

@@ -27,12 +27,7 @@ def in_steps(events: pl.DataFrame, warnings: list[str]) -> tuple[pl.DataFrame, p
         events = _during(events, steps, warnings)
     events = events.drop("row").with_columns(clock.step_at(events["start_ns"], steps))
     if len(steps) > 1:
-        # A range around whole steps, such as an epoch, belongs to none of them.
-        following = steps["start_ns"].search_sorted(events["start_ns"], side="right")
-        next_end_ns = steps["end_ns"].extend_constant(None, 1).gather(following)
-        events = events.filter(
-            ~((pl.col("kind") == "range") & (end_ns >= next_end_ns)).fill_null(False)
-        )
+        events = clock.without_ranges_around_steps(events, events["kind"] == "range", steps)
     return events, steps
 
 

@@ -5,7 +5,6 @@ import polars as pl
 from stepstats.dialects.tables import interpreted_trace
 from stepstats.formats import foreign, step_finding, streams
 from stepstats.formats.codecs import database
-from stepstats.formats.kineto.read import stream_waits
 from stepstats.formats.nsight import events, ranges
 from stepstats.formats.nsight.facts import Facts
 from stepstats.formats.pytorch import ops as pytorch_ops
@@ -64,7 +63,7 @@ def _of_process(rows: pl.DataFrame, process: int, facts: Facts, warnings: list[s
         FORMAT,
         ops=conform("ops", ops),
         steps=steps,
-        edges=stream_waits(ops),
+        edges=streams.waits(ops),
         runs=facts.runs(),
         devices=facts.devices(process, sorted(ops.filter(~is_host)["device"].unique())),
     )

@@ -306,19 +306,20 @@ def _phases(
     marked = intervals.inherit(ops["parent"], marks)
     node = node.fill_null(ops["id"])
     has_gradient = node.is_in(node.gather(forward.drop_nulls()).implode())
-    # With no modules to go by, forward is what comes before the step's last backward op.
-    backward_ns = pl.when(pl.lit(marked) == "backward").then("start_ns")
-    steps = ops.select("step", backward_ns=backward_ns, named=pl.col("module").is_not_null())
-    steps = distinct.extremes(steps.cast(pl.Int64), ["step"]).sort("step")
-    steps = steps.select(
-        "step", pl.when(pl.col("named") == 0).then(pl.col("backward_ns").fill_null(2**62))
-    )
-    until_ns = steps["backward_ns"].gather(steps["step"].search_sorted(ops["step"]))
-    early = (ops["start_ns"].gather(node) < until_ns).fill_null(False)
+    early = _is_before_backward(ops, marked, ops["start_ns"].gather(node))
     launched_by_nothing = ~_on_host & pl.col("parent").is_null()
     guess = pl.lit(has_gradient | early) & ~launched_by_nothing
     fallback = pl.when(guess).then(phase("forward")).otherwise(phase("other"))
     return ops.select(pl.coalesce(pl.lit(marked), fallback)).to_series()
+
+
+def _is_before_backward(ops: pl.DataFrame, phase: pl.Series, start_ns: pl.Series) -> pl.Series:
+    """In a step with no modules to go by, forward is what starts before the last backward op."""
+    backward_ns = pl.when(pl.lit(phase) == "backward").then("start_ns")
+    signs = ops.select("step", backward_ns=backward_ns, named=pl.col("module").is_not_null())
+    steps = distinct.extremes(signs.cast(pl.Int64), ["step"]).sort("step")
+    until_ns = steps["backward_ns"].fill_null(2**62).set(steps["named"] == 1, None)
+    return (start_ns < until_ns.gather(steps["step"].search_sorted(ops["step"]))).fill_null(False)
 
 
 def _placements(ops: pl.DataFrame, node: pl.Series) -> pl.Series | pl.Expr:
