@@ -80,3 +80,13 @@ def test_a_steps_kind_is_not_taken_for_an_ops():
     for ask in (stepstats.path, lambda trace: stepstats.diff(trace, trace)):
         assert ask(kinded) == ask(plain)
     assert stepstats.ranks(kinded) == stepstats.ranks(plain) | {"kind": "train"}
+
+
+def test_layers_fold_at_each_level_and_a_name_of_endless_parts_stays_whole():
+    endless = "a1." * 50_000
+    names = [f"blocks.{block}.fc{layer}" for block in (0, 1) for layer in (1, 2, 3)]
+    ops = pl.DataFrame({"module": [*names, "head1", "head2", endless]}).with_columns(
+        op=pl.lit("mm"), input_shapes=pl.lit("[]"), phase=pl.lit("forward"), kind=pl.lit("op")
+    )
+    folded = repeats.folded(ops["module"], ops).to_list()
+    assert folded == [*["blocks.*.fc*"] * 6, "head1", "head2", endless]

@@ -24,6 +24,7 @@ from stepstats.analysis.measures.holders import Group, Holder, Place
 from stepstats.analysis.measures.resident import Resident, resident
 from stepstats.analysis.measures.step_times import StepKind
 from stepstats.analysis.measures.timed import Timed
+from stepstats.trace import distinct
 from stepstats.trace.model import Trace
 
 MODULE_ROWS = 8
@@ -150,11 +151,19 @@ def _times(timed: Timed) -> Times:
     trace, ops, costs = timed.trace, timed.trace.ops, timed.costs
     work = op_costs.work_ns(trace)
     counts = costs.select((pl.col("kind") != "wait") & (work != 0)).to_series()
-    times = costs.select("forward_ns", "backward_ns", time_ns=work).filter(counts)
     named = ops["module"].is_not_null().any()
+    # Ops repeat, so each kind of op is summed once, and all the rankings are of those sums.
+    traits = ops.select(
+        *("op", "module", "phase", "kind", "kernel_class", "input_shapes"),
+        owner=pl.col("op").gather(costs["owner"]),
+        counts=counts,
+    )
+    firsts, places = distinct.numbered(traits)
+    traits = traits[firsts]
+    times = distinct.sums(costs.select("forward_ns", "backward_ns", time_ns=work), places)
 
     def ranked(names: pl.Series, limit: int | None = MODULE_ROWS) -> list[Cost]:
-        rows = times.with_columns(name=names.filter(counts)).group_by("name").sum()
+        rows = times.with_columns(name=names).filter(traits["counts"]).group_by("name").sum()
         rows = rows.filter(pl.col("time_ns") > 0)
         rows = rows.select(list(Cost.__annotations__)).sort(-pl.col("time_ns"), "name")
         return cast(list[Cost], rows[:limit].to_dicts())
@@ -163,10 +172,10 @@ def _times(timed: Timed) -> Times:
         "steps": trace.steps["step"].n_unique(),
         "devices": devices.devices(trace, timed.times.observed, timed.gaps),
         "time_ns": costs.select(work.sum()).item(),
-        "phases": ranked(ops["phase"].fill_null("other")),
-        "modules": ranked(repeats.folded(op_costs.module_names(ops), ops)) if named else [],
-        "top_ops": ranked(ops["op"].gather(costs["owner"])),
-        "classes": ranked(ops["kernel_class"], None) if op_costs.on_accelerator(trace) else [],
+        "phases": ranked(traits["phase"].fill_null("other")),
+        "modules": ranked(repeats.folded(op_costs.module_names(traits), traits)) if named else [],
+        "top_ops": ranked(traits["owner"]),
+        "classes": ranked(traits["kernel_class"], None) if op_costs.on_accelerator(trace) else [],
         "communication": communication.totals(trace),
     }
 

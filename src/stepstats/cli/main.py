@@ -16,6 +16,8 @@ from stepstats.errors import StepstatsError
 _LIBRARY_SETTINGS = {
     # We multiply no large matrices, and NumPy's threads for that spin for a while as they start.
     "OPENBLAS_NUM_THREADS": "1",
+    # Polars' allocator then gives freed memory back in one stage, and not in two.
+    "_RJEM_MALLOC_CONF": "muzzy_decay_ms:0",
 }
 
 

@@ -43,6 +43,15 @@ def rows_of(rows: pl.DataFrame) -> pl.DataFrame:
     return rows[numbered(rows)[0]]
 
 
+def sums(rows: pl.DataFrame, places: pl.Series) -> pl.DataFrame:
+    """Columns of integers, summed for each of the `places` from `numbered`. A null counts as 0."""
+    at = places.to_numpy().astype(np.int64)
+    totals = {name: np.zeros(at.max(initial=-1) + 1, np.int64) for name in rows.columns}
+    for name, total in totals.items():
+        np.add.at(total, at, rows[name].fill_null(0).to_numpy())
+    return pl.DataFrame(totals)
+
+
 def extremes(rows: pl.DataFrame, by: Sequence[str], least: Sequence[str] = ()) -> pl.DataFrame:
     """For each group, the largest of every other column of integers, or of those named the `least`.
 

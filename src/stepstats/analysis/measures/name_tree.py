@@ -9,6 +9,8 @@ from stepstats.trace.distinct import Ints, Rows
 # A part has the separators before it, and a NUL only divides two.
 _PART = r"[./]*[^./\x00]+|[./]+"
 _ROOT = "^"
+# Each level takes its time, so a name with more parts than this counts as one part.
+MAX_DEPTH = 200
 
 
 class NameTree:
@@ -21,6 +23,9 @@ class NameTree:
     def __init__(self, names: pl.Series) -> None:
         marked = f"{_ROOT}\0" + names.str.replace(r"(^|[^./])( \(self\))$", "${1}\0${2}")
         parts = marked.str.extract_all(_PART)
+        if (is_deep := parts.list.len() > MAX_DEPTH).any():
+            whole = pl.concat_list(pl.lit(_ROOT), pl.lit(names))
+            parts = pl.select(pl.when(is_deep).then(whole).otherwise(parts)).to_series()
         self._lengths = parts.list.len().to_numpy().astype(np.int64)
         self._starts = np.cumsum(self._lengths) - self._lengths
         each = parts.explode(empty_as_null=False)
@@ -47,16 +52,12 @@ class NameTree:
         self.pattern = of_word.to_numpy()[len(firsts) + self.part].astype(np.int64)
         self.of_name = self._nodes[self._starts + self._lengths - 1]
 
-    def paths(self, names: Rows) -> tuple[Ints, Ints]:
-        """A row for each node on the way to each of some names: its place in `names`, and it."""
+    def spelled(self, names: Rows, words: Ints) -> pl.Series:
+        """Some names, with one of `words` for each node."""
         lengths = self._lengths[names]
         owners = np.repeat(np.arange(len(names)), lengths)
         shifts = self._starts[names] - (np.cumsum(lengths) - lengths)
-        return owners, self._nodes[np.arange(len(owners)) + shifts[owners]]
-
-    def spelled(self, names: Rows, words: Ints) -> pl.Series:
-        """Some names, with one of `words` for each node."""
-        owners, nodes = self.paths(names)
+        nodes = self._nodes[np.arange(len(owners)) + shifts[owners]]
         parts = pl.DataFrame({"owner": owners, "part": self.words.gather(words[nodes])})
         texts = parts.group_by("owner", maintain_order=True).agg("part")["part"].list.join("")
         return texts.str.strip_prefix(_ROOT)

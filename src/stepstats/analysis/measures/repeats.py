@@ -44,7 +44,7 @@ def folded(modules: pl.Series, ops: pl.DataFrame) -> pl.Series:
         return modules
     forward = pl.col("phase").is_in(["forward", "other"]).fill_null(True) & is_host
     ran = ops.select("op", "input_shapes", name=of_name, counts=forward)
-    ran = distinct.rows_of(ran).filter("counts").drop_nulls("op")
+    ran = ran.filter("counts").drop_nulls("op")
     tree = NameTree(names)
     labels, shown = _labels(tree, _repeated(tree, ran))
     # A row that stands for one module keeps that module's name.
@@ -84,17 +84,25 @@ def _repeated(tree: NameTree, ran: pl.DataFrame) -> Flags:
     `ran` has the forward pass: each `op` and its `input_shapes`, with the place of its `name`.
     """
 
-    def as_sets(nodes: Ints, texts: pl.Series) -> Ints:
+    def pairs_of(texts: pl.Series) -> pl.DataFrame:
+        nodes = tree.of_name[ran["name"].to_numpy()]
+        pairs = pl.DataFrame({"node": nodes, "text": texts.hash().reinterpret(signed=True)})
+        return distinct.rows_of(pairs.filter(texts.is_not_null()))
+
+    def as_sets(pairs: pl.DataFrame) -> Ints:
         """For each node, a number that stands for the set of its texts."""
-        pairs = distinct.rows_of(pl.DataFrame({"node": nodes, "text": texts})).drop_nulls()
         sums = np.zeros(tree.size, np.int64)
-        np.add.at(sums, pairs["node"].to_numpy(), pairs["text"].hash().to_numpy().view(np.int64))
+        np.add.at(sums, pairs["node"].to_numpy(), pairs["text"].to_numpy())
         return sums
 
-    names = ran["name"].to_numpy()
-    rows, around = tree.paths(names)
-    ops = as_sets(around, ran["op"].hash().gather(rows))
-    shapes = as_sets(tree.of_name[names], ran["input_shapes"])
+    # A module also runs what those inside it do.
+    found = [pairs_of(ran["op"])]
+    while len(inner := found[-1].filter(pl.col("node") > 0)):
+        found.append(
+            distinct.rows_of(inner.with_columns(node=tree.parent[inner["node"].to_numpy()]))
+        )
+    ops = as_sets(distinct.rows_of(pl.concat(found)))
+    shapes = as_sets(pairs_of(ran["input_shapes"]))
     is_block = np.bincount(tree.parent[1:], minlength=tree.size) > 0
     # The members of a list count as alike, though the first or the last often does a little more.
     is_member = tree.words.str.contains(r"[./_]\d+$").to_numpy()[tree.part]

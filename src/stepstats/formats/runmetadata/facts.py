@@ -12,6 +12,7 @@ from stepstats.formats.runmetadata import labels
 from stepstats.formats.runmetadata.buffers import read_by, rows_read_by
 from stepstats.formats.runmetadata.edges import Edges
 from stepstats.messages import GraphDef
+from stepstats.trace import intervals
 from stepstats.trace.schema import Text
 from stepstats.trace.tables import Table
 
@@ -36,7 +37,9 @@ def with_flops(
 ) -> pl.DataFrame:
     """The labels give every op's inputs, but only those with a formula are worth their shapes."""
     counts = flops.has_formula(ops)
-    arity = labels.arity(ops.select(pl.when(counts).then("inputs")).to_series())
+    arity = intervals.by_row(
+        counts.arg_true(), labels.arity(ops["inputs"].filter(counts)), len(ops)
+    )
     return flops.with_flops(ops.with_columns(arity), edges.into(counts), tensors, graphs)
 
 

@@ -8,6 +8,8 @@ from stepstats.formats.xspace import pool
 from stepstats.trace import distinct, intervals
 
 _name, _op, _kind = pl.col("name"), pl.col("op"), pl.col("kind")
+# Columns of the events that are not worth copying into the ops.
+_SPENT = ["display_name", "line", "run", "_c", "step_num", "tf_function_call"]
 
 
 def to_ops(events: pl.DataFrame, *, has_accelerator: bool) -> pl.DataFrame:
@@ -28,7 +30,7 @@ def to_ops(events: pl.DataFrame, *, has_accelerator: bool) -> pl.DataFrame:
     is_spare = says_nothing | pl.lit(named["is_spare"].gather(places))
     kept = events.select(~(pl.lit((named["kind"] == "range").gather(places)) & is_spare))[:, 0]
     shown = named.select("op", "node", "device", "kind", "eager", "is_xla")
-    ops = distinct.beside(events.filter(kept), shown, places.filter(kept))
+    ops = distinct.beside(events.drop(_SPENT).filter(kept), shown, places.filter(kept))
     ops = ops.with_columns(
         link=_link(ops),
         in_pipeline=_in_pipeline(ops, events),
