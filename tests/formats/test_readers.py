@@ -203,3 +203,11 @@ def test_another_model_gives_no_lifetimes_and_says_what_to_do():
     assert "optimized_model_filepath" in trace.warnings[0]
     with pytest.raises(stepstats.StepstatsError, match="only with an ONNX Runtime profile"):
         stepstats.load(TRACES / "kineto.json", model=TRACES / "optimised.onnx")
+
+
+def test_a_timelines_tensor_that_cannot_be_read_gives_a_warning(tmp_path):
+    whole = (TRACES / "timeline.json").read_text()
+    (tmp_path / "timeline").write_text(whole.replace("dtype: ", "dtype:\u00a0", 1), "utf-8")
+    assert not stepstats.load(TRACES / "timeline.json").warnings
+    (warning,) = stepstats.load(tmp_path / "timeline").warnings
+    assert "the size of 1 tensor could not be read" in warning

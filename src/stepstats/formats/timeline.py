@@ -81,7 +81,11 @@ def read(source: Source) -> Trace:
     # The file's memory counters are left alone: they count a view as a second buffer.
     none = records.decode([], [])
     memory, changes = (executions.with_op_ids(rows, ops) for rows in (none.memory, none.changes))
-    outputs = _outputs(events.filter(ph="O"), spans, ops)
+    snapshots = events.filter(ph="O")
+    if unread := len(snapshots.filter(~pl.col("text").str.contains("dtype: "))):
+        tensors = units.count(unread, "tensor")
+        warnings.append(f"the size of {tensors} could not be read, so the peak may be too low")
+    outputs = _outputs(snapshots, spans, ops)
     tables = buffers.to_tables(ops, edges, memory, changes, outputs)
     ops = tensorflow_flops.with_flops(
         ops.with_columns(labels.arity(ops["inputs"])), edges.into(), tables["tensors"], []
