@@ -185,6 +185,13 @@ def test_chrome_reads_back_whole(tmp_path, name):
     assert claims[0] is chrome and (name == "odd" or claims == [chrome])
 
 
+def test_a_chrome_export_with_an_edge_to_no_op_is_refused(tmp_path):
+    text = chrome.to_json(trace_named("recording"))
+    (tmp_path / "x").write_bytes(re.sub(rb'"consumer":\[\d+', b'"consumer":[null', text))
+    with pytest.raises(stepstats.StepstatsError, match="a row of edges has no consumer"):
+        stepstats.load(tmp_path / "x")
+
+
 def test_a_chrome_export_that_lost_an_event_or_is_newer_is_refused(tmp_path):
     lines = chrome.to_json(trace_named("recording")).splitlines(keepends=True)
     for sign in (b'"ph":"X"', b"stepstats.edges"):

@@ -13,6 +13,7 @@ from stepstats.trace.buffers import Buffers
 from stepstats.trace.model import Trace
 from stepstats.trace.schema import (
     ALLOCATOR_KEY,
+    OWNERS,
     STEP_KEY,
     TABLES,
     conform,
@@ -85,6 +86,8 @@ def _check_links(name: str, rows: pl.DataFrame, counts: dict[str, int]) -> None:
         link = rows[column]
         if link.count() and not 0 <= link.min() <= link.max() < counts[target]:  # type: ignore[operator]
             raise ValueError(f"{name}.{column} points outside {target}")
+    if name in OWNERS and rows[OWNERS[name]].has_nulls():
+        raise ValueError(f"a row of {name} has no {OWNERS[name]}")
 
 
 def _check_values(tables: dict[str, pl.DataFrame]) -> None:
