@@ -75,10 +75,7 @@ def _parameter(parameter: inspect.Parameter) -> click.Parameter:
         settings |= {"default": parameter.default, "show_default": parameter.default is not False}
     if declared.min is not None:
         settings |= {"type": click.IntRange(declared.min), "metavar": declared.metavar or "N"}
-    return click.Option(
-        [*flags, parameter.name],
-        help=declared.help,
-        multiple=is_list,
-        is_flag=kind is bool or None,
-        **settings,
-    )
+    if kind is bool:
+        # Click 8.2.0 never sets a flag that is given a type.
+        settings |= {"is_flag": True, "type": None}
+    return click.Option([*flags, parameter.name], help=declared.help, multiple=is_list, **settings)
