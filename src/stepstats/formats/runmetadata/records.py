@@ -17,7 +17,7 @@ from stepstats.trace.schema import end_ns
 from stepstats.trace.steps import enclosing
 
 # Only a batch at a time is held with its labels and nested columns.
-BATCH_BYTES = 4 << 20
+BATCH_BYTES = 8 << 20
 # A field 2 that starts with a name in its field 1.
 _RECORD = re.compile(rb"\x12[\x80-\xff]{0,3}[\x01-\x7f]\n[\x80-\xff]?[\x01-\x7f][ -~]")
 _FIELD_1 = 1 << 3 | 2
