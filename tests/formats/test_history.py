@@ -142,8 +142,9 @@ def test_an_editors_change_to_the_last_newline_changes_nothing(run, whole, endin
     assert stepstats.history(run) == whole
 
 
-def test_a_field_that_is_no_number_costs_its_line_and_is_never_taken_for_an_empty_one(tmp_path):
-    lines = [b"step,duration_ns,disturbed,kind\n", b"0,10,,train\n", b"1,900,yes\n", b"2,30\n"]
+@pytest.mark.parametrize("row", ["1,900,yes", f"1,{2**63 - 1}", f"1,900,,,{2**61 // 1000}"])
+def test_a_field_that_is_no_possible_number_costs_its_line(tmp_path, row):
+    lines = [f"step,duration_ns,disturbed,kind,cpu_us\n0,10,,train\n{row}\n2,30\n".encode()]
     (tmp_path / LOG.name).write_bytes(b"".join([LINES[0], *lines]))
     found = stepstats.history(tmp_path)
     assert found["ranks"][0]["step_kinds"][0]["mean_ns"] == 20

@@ -22,6 +22,8 @@ from stepstats.trace.schema import Int
 _PREFIX = log_format.NOTE_PREFIX.encode()
 _SPACES = b" \t\r"
 _NS_IN = {"ms": 10**6, "us": 10**3}
+# In nanoseconds this is 36 years. A larger figure is damage, and would overflow.
+_LARGEST = 2**60
 _IDENTITY = ("process", "launch", "launched_ns", "started_ns", "unit", "world_size")
 # A shell reports a signal as this plus its number.
 _SHELL_SIGNALS, _MAX_SIGNAL = 128, 64
@@ -151,8 +153,7 @@ def _steps(rows: bytes, started_ns: int) -> tuple[pl.DataFrame, int]:
             values = values.forward_fill()
         if name in log_format.COUNTED:
             values = values.fill_null(0)
-        unit = name.rpartition("_")[2]
-        return (values * _NS_IN[unit] if unit in _NS_IN else values).alias(ours[name])
+        return (values * _scale(name) if _scale(name) > 1 else values).alias(ours[name])
 
     steps = table.select(map(column, ours))
     is_sound = (pl.col("step") >= 0) & (pl.col("duration_ns") >= 0)
@@ -173,7 +174,7 @@ def _steps(rows: bytes, started_ns: int) -> tuple[pl.DataFrame, int]:
 
 
 def _table(rows: bytes, names: list[str]) -> pl.DataFrame:
-    """A row with a field that is neither empty nor a number has a null `step`."""
+    """A row with a field that is neither empty nor a possible number has a null `step`."""
     read = partial(
         pl.read_csv,
         rows,
@@ -183,12 +184,24 @@ def _table(rows: bytes, names: list[str]) -> pl.DataFrame:
         truncate_ragged_lines=True,
         encoding="utf8" if rows.isascii() else "utf8-lossy",
     )
-    numeric = [name for name in names if name != "kind"]
+    limits = {name: _LARGEST // _scale(name) for name in names if name != "kind"}
     with suppress(pl.exceptions.ComputeError):
-        return read(schema_overrides=dict.fromkeys(numeric, Int))
-    numbers = pl.col(numeric).cast(Int, strict=False)
-    is_damaged = pl.any_horizontal(numbers.is_null() & pl.col(numeric).is_not_null())
-    return read().with_columns(step=pl.when(~is_damaged).then("step")).with_columns(numbers)
+        table = read(schema_overrides=dict.fromkeys(limits, Int))
+        ends = pl.concat([table.min(), table.max()])
+        if all(ends[name].is_between(-most, most).all() for name, most in limits.items()):
+            return table
+
+    def number(name: str) -> pl.Expr:
+        value = pl.col(name).cast(Int, strict=False)
+        return pl.when(value.is_between(-limits[name], limits[name])).then(value)
+
+    is_damaged = pl.any_horizontal(number(n).is_null() & pl.col(n).is_not_null() for n in limits)
+    table = read().with_columns(step=pl.when(~is_damaged).then("step"))
+    return table.with_columns(map(number, limits))
+
+
+def _scale(name: str) -> int:
+    return _NS_IN.get(name.rpartition("_")[2], 1)
 
 
 def _our_name(name: str) -> str:
