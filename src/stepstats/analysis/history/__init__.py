@@ -19,7 +19,7 @@ from stepstats.trace.schema import STEP_KEY, Int, step_kind
 
 NO_LOG = (
     "there is no log of the whole run, so these are only the steps that were recorded in full; "
-    "`stepstats record` keeps a log unless it is given --no-history"
+    "`stepstats record` keeps a log of a script or a command, unless it is given --no-history"
 )
 STRETCHES = 120
 

@@ -9,9 +9,9 @@ import polars as pl
 from stepstats.dialects.pytorch import compiler, devices, frames
 from stepstats.dialects.pytorch import ops as meanings
 from stepstats.dialects.tables import interpreted_trace
-from stepstats.formats import clock, merged_ranks, step_finding, streams
+from stepstats.formats import clock, step_finding, streams
 from stepstats.formats.codecs import json_events
-from stepstats.formats.kineto import events, facts, stacks
+from stepstats.formats.kineto import events, facts, merged_ranks, stacks
 from stepstats.formats.pytorch import memory as pytorch_memory
 from stepstats.formats.pytorch import ops as pytorch_ops
 from stepstats.formats.source import Claim, Source
