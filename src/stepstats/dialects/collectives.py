@@ -91,10 +91,11 @@ def call_of(name: pl.Expr) -> pl.Expr:
     # A kernel's parameters, such as "ncclDevComm*", say nothing of the call.
     base = name.str.replace_all("(anonymous namespace)", "", literal=True).str.replace("[(<].*", "")
     letters = base.str.to_lowercase().str.replace_all("[^a-z]", "")
+    # An empty text ends the search for a name that is known to say nothing.
     return pl.coalesce(
-        pl.when(letters.str.contains(pattern)).then(pl.lit(call))
+        pl.when(letters.str.contains(pattern)).then(pl.lit(call or ""))
         for call, pattern in _CALLS.items()
-    )
+    ).replace("", None)
 
 
 def candidates(ops: pl.DataFrame) -> pl.DataFrame:
