@@ -128,10 +128,8 @@ class Steps:
 
     def tell_of(self, ended: Step) -> None:
         if self.on_end:
-            has_window = self._window is not None
-            is_disturbed, self.has_worked = self.has_worked or has_window, False
-            is_idle = not has_window and self.seen - self.extras >= self.plan.length
-            self.on_end(ended, is_disturbed, is_idle)
+            is_disturbed, self.has_worked = self.has_worked or self._window is not None, False
+            self.on_end(ended, is_disturbed, self.is_idle)
 
     def keep_again(self) -> None:
         """Plan as many steps as at first. The next step to begin is their lead-in."""

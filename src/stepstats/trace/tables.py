@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import polars as pl
 
+from stepstats.trace import intervals
 from stepstats.trace.buffers import Buffers
 from stepstats.trace.schema import OWNERS, REFERENCES, TABLES
 
@@ -42,8 +43,7 @@ def selected(
     tables: Mapping[str, Table], buffers: Buffers, wanted: pl.Expr
 ) -> tuple[dict[str, Table], Buffers]:
     """The rows of the `wanted` ranks and steps. A link to a row that is left out becomes null."""
-    new_id = pl.when(wanted).then(wanted.cast(pl.Int64).cum_sum() - 1)
-    new_op_ids = built(tables["ops"]).select(new_id).to_series().gather
+    new_op_ids = intervals.new_rows(built(tables["ops"]).select(wanted).to_series()).gather
     buffers, new_allocation_ids = buffers.selected(wanted)
     new_ids: dict[str, Callable[[pl.Series], pl.Series]] = {
         "ops": new_op_ids,

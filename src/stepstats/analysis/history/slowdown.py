@@ -157,8 +157,10 @@ def _of_cpu_time(blocks: _Blocks) -> _Change | None:
     steps, cpu = blocks.steps, blocks.cpu
     if cpu is None or steps.log.devices or blocks.probe is None:
         return None
-    is_threaded = _is_threaded(blocks)
-    work = blocks.all_threads if is_threaded else cpu if steps.log.world_size == 1 else None
+    if is_threaded := _is_threaded(blocks):
+        work = blocks.all_threads
+    else:
+        work = cpu if steps.log.world_size == 1 else None
     if work is None:
         return None
     change = _lasting_change(blocks.at_usual_speed(work, work, USUAL_POWER))

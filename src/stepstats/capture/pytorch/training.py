@@ -241,8 +241,8 @@ def _around_update(frame: FrameType | None) -> tuple[FrameType | None, int, bool
     scalers, and whether any is compiled."""
     outermost, updates, is_compiled = None, 0, False
     while frame:
-        role = _roles.get(id(frame.f_code))
-        if role != _UNRELATED and (role := role or _role_of(frame)) != _UNRELATED:
+        role = _roles.get(id(frame.f_code)) or _role_of(frame)
+        if role != _UNRELATED:
             outermost = frame
             updates += role == _UPDATES
             is_compiled |= role == _IS_COMPILED
